@@ -1,0 +1,9 @@
+from . import recipes as recipes
+from . import stages as stages
+from .core.cohort import Cohort as Cohort
+from .core.stage import Context as Context
+from .core.stage import Stage as Stage
+from .core.verdict import Decision as Decision
+from .core.verdict import RoundResult as RoundResult
+from .core.verdict import Verdict as Verdict
+from .defense import Defense as Defense

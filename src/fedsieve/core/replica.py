@@ -1,0 +1,48 @@
+"""A private copy of the user's model that stages load with any weights."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve.core.layout import Layout
+
+# Bounds the memory of a pass without gradients, whatever the image size.
+_VALUES_PER_BATCH = 1 << 20
+
+
+def logits_of(output: Any) -> Tensor:
+    """The logits in a model's output, which is a tensor or has `.logits`."""
+    return output if isinstance(output, Tensor) else output.logits
+
+
+class Replica:
+    """The model in inference mode and in float32 or better, with no gradients on its parameters."""
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self.module = copy.deepcopy(model).to(layout.dtype).eval().requires_grad_(False)
+        self.module.zero_grad()
+        self._layout = layout
+        self._tensors = layout.tensors(self.module.state_dict(keep_vars=True))
+        self.parameters = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
+
+    def load(self, weights: Tensor) -> Self:
+        """Take on the weights in a flat vector."""
+        with torch.no_grad():
+            torch._foreach_copy_(self._tensors, self._layout.views(weights))
+        return self
+
+    def weights(self) -> Tensor:
+        """The present weights as a new flat vector."""
+        return torch.cat([tensor.detach().flatten() for tensor in self._tensors])
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits that can be differentiated."""
+        return logits_of(self.module(images))
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        """Logits for any number of images."""
+        size = max(1, _VALUES_PER_BATCH // images[0].numel())
+        return torch.cat([self(batch) for batch in images.split(size)])

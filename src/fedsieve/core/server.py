@@ -1,0 +1,76 @@
+"""What the server holds: the model, its own images and its secret seed."""
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve.core.layout import Layout
+from fedsieve.core.replica import Replica
+
+
+class Server:
+    """The checked inputs of a `Defense`, on the model's device.
+
+    Attributes:
+        replica: A copy of the model that any stage may load and run.
+        classes: The number of logits, or 0 if there are no images to find it with.
+    """
+
+    def __init__(
+        self, model: nn.Module, samples: Tensor | None, labels: Tensor | None, ood: Tensor | None, seed: int
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        self.seed = seed
+        self.layout = Layout(model)
+        self.replica = Replica(model, self.layout)
+        self.classes = 0
+        self.samples = self._checked_images("samples", samples)
+        self.ood = self._checked_images("ood", ood)
+        self.labels = self._checked_labels(labels)
+
+    def new_replica(self) -> Replica:
+        """Another copy of the model, for a stage that runs two at once or trains one."""
+        return Replica(self.replica.module, self.layout)
+
+    def images(self, stage: str, at_least: int = 1) -> Tensor:
+        """The server's samples, or its out-of-distribution images if it has only those."""
+        images = self.samples if self.samples is not None else self.ood
+        if images is None:
+            raise ValueError(f"{stage} needs images that the server holds: pass samples=, or ood= if unrelated.")
+        if len(images) < at_least:
+            raise ValueError(f"{stage} needs at least {at_least} samples, but got {len(images)}.")
+        return images
+
+    def _checked_images(self, name: str, given: Tensor | None) -> Tensor | None:
+        if given is None:
+            return None
+        if not isinstance(given, Tensor):
+            raise TypeError(f"{name} must be a tensor of images, not {type(given).__name__}.")
+        if given.ndim != 4 or not given.numel():
+            raise ValueError(f"{name} must be images of shape (N, C, H, W), but has shape {tuple(given.shape)}.")
+        if not given.is_floating_point():
+            raise ValueError(f"{name} must be floats, normalised as the model expects, but is {given.dtype}.")
+        images = given.detach().to(self.layout.device, self.layout.dtype, copy=True).contiguous()
+        if not images.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity.")
+        try:
+            logits = self.replica.predict(images[:2])
+        except Exception as error:
+            raise ValueError(f"The model gives no logits for {name} of shape {tuple(images.shape)}: {error}") from error
+        if logits.ndim != 2 or logits.shape[1] < 2:
+            raise ValueError(f"The model must give two or more logits an image, not shape {tuple(logits.shape)}.")
+        self.classes = logits.shape[1]
+        return images
+
+    def _checked_labels(self, given: Tensor | None) -> Tensor | None:
+        if given is None or self.samples is None:
+            return None
+        labels = torch.as_tensor(given)
+        if labels.shape != self.samples.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                f"labels must be one integer for each of the {len(self.samples)} samples, "
+                f"but is {labels.dtype} of shape {tuple(labels.shape)}."
+            )
+        if labels.min() < 0 or labels.max() >= self.classes:
+            raise ValueError(f"labels must lie in 0 to {self.classes - 1}, as the model has {self.classes} logits.")
+        return labels.to(self.layout.device, torch.int64, copy=True)

@@ -1,0 +1,70 @@
+"""What a round tells its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ClientId = str | int
+
+
+class Decision(StrEnum):
+    """What became of an update, from the mildest outcome to the gravest."""
+
+    ACCEPTED = "accepted"
+    REPAIRED = "repaired"
+    REJECTED = "rejected"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The decision on one update, with its evidence.
+
+    `trigger` has the shape of one image: the change that the suspected trigger makes to a plain
+    mid-range image, in the model's input space.
+    """
+
+    decision: Decision = Decision.ACCEPTED
+    reason: str = ""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    target_label: int | None = None
+    trigger: Tensor | None = field(default=None, repr=False, compare=False)
+
+    def joined(self, other: Verdict) -> Verdict:
+        """Combine two stages' findings: the graver decides, and all reasons and scores are kept."""
+        first, second = sorted((self, other), key=lambda verdict: -list(Decision).index(verdict.decision))
+        evidence = first if first.target_label is not None else second
+        reason = f"{first.reason} {second.reason}".strip()
+        scores = {**self.scores, **other.scores}
+        return Verdict(first.decision, reason, scores, evidence.target_label, evidence.trigger)
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    """The outcome of a round.
+
+    Attributes:
+        round: The round's number, from 1.
+        weights: The next global state dict.
+        verdicts: One for each upload, in id order.
+        aggregated: False if the weights from before the round came back; `notes` says why.
+        calibrating: True while the defence has seen too little to detect at full strength.
+        notes: Sentences about this round.
+        alarms: Sentences about conditions that need an operator's attention.
+        seconds: The time spent in each phase.
+    """
+
+    round: int
+    weights: dict[str, Tensor] = field(repr=False)
+    verdicts: dict[ClientId, Verdict]
+    aggregated: bool
+    calibrating: bool
+    notes: tuple[str, ...]
+    alarms: tuple[str, ...]
+    seconds: Mapping[str, float]

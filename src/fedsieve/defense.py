@@ -1,0 +1,194 @@
+"""The object that a server calls twice a round."""
+
+import copy
+import logging
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve import recipes
+from fedsieve.core import gate, storage
+from fedsieve.core.cohort import Cohort
+from fedsieve.core.pipeline import Pipeline, aggregates
+from fedsieve.core.server import Server
+from fedsieve.core.stage import Stage, require
+from fedsieve.core.verdict import Decision, RoundResult, Verdict
+
+log = logging.getLogger("fedsieve")
+log.addHandler(logging.NullHandler())
+
+# Rounds in a row with most uploads refused before the result carries an alarm.
+ALARM_ROUNDS = 3
+
+
+class Defense:
+    """Judges each round's updates and aggregates those that pass.
+
+    Args:
+        model: Maps a batch of images to logits, or to an output with `.logits`. It is never changed.
+        recipe: A name from `fedsieve.recipes.RECIPES`, or a list of stages.
+        samples: Images that the server holds, (N, C, H, W) in the model's input space. A hundred suffice.
+        labels: The samples' labels, for recipes that need them.
+        ood: Images unrelated to the task, in the model's input space.
+        seed: Fixes every random choice. Keep it from clients; None draws a secret one.
+        server_lr: The share of the aggregated delta that the global model takes.
+        monitor: Give the same verdicts, but return the plain mean of all valid updates.
+        min_updates: With fewer valid updates than this, the round leaves the model as it was.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: str | Sequence[Stage] = "default",
+        *,
+        samples: Tensor | None = None,
+        labels: Tensor | None = None,
+        ood: Tensor | None = None,
+        seed: int | None = None,
+        server_lr: float = 1.0,
+        monitor: bool = False,
+        min_updates: int = 2,
+    ) -> None:
+        require(0 < server_lr < math.inf, "server_lr", server_lr, "a positive number")
+        require(min_updates >= 1, "min_updates", min_updates, "at least 1")
+        self.stages = tuple(recipes.named(recipe) if isinstance(recipe, str) else recipe)
+        require(all(isinstance(s, Stage) for s in self.stages), "recipe", recipe, "a name or a list of stages")
+        require(sum(map(aggregates, self.stages)) == 1, "recipe", recipe, "stages of which exactly one aggregates")
+        self.server_lr = server_lr
+        self.monitor = monitor
+        self.min_updates = min_updates
+        self._server = Server(model, samples, labels, ood, secrets.randbits(128) if seed is None else int(seed))
+        for stage in self.stages:
+            stage.check(self._server)
+        # All that `save` stores. A call works on a copy, so one that raises changes nothing.
+        self._state: dict[str, Any] = {"rounds": 0, "refusing": 0, "open": None, "stages": [{} for _ in self.stages]}
+
+    @torch.inference_mode(False)
+    def begin_round(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Open a round, in place of any unfinished one, and return the state dict to broadcast."""
+        layout = self._server.layout
+        if fault := gate.weights_fault(layout, weights):
+            raise ValueError(f"The global weights do not fit the model: {fault}.")
+        before = {key: tensor.detach().clone() for key, tensor in weights.items()}
+        pipeline = self._pipeline(before)
+        prepared = pipeline.prepare()
+        sent = layout.unflatten(prepared, before)
+        self._state["stages"] = [context.state for context in pipeline.contexts]
+        self._state["open"] = {
+            "before": before,
+            "sent": None if prepared is pipeline.before else layout.flatten(sent),
+            "notes": [note for context in pipeline.contexts for note in context.notes],
+            "seconds": dict(pipeline.stopwatch.seconds),
+        }
+        return sent
+
+    @torch.inference_mode(False)
+    def finish_round(
+        self, updates: Mapping[Any, Mapping[str, Tensor]], counts: Mapping[Any, float] | None = None
+    ) -> RoundResult:
+        """Judge and aggregate the round's uploads.
+
+        Args:
+            updates: Each client's trained state dict, by its id: a string or an integer.
+            counts: Each client's number of examples. Without it, clients weigh the same.
+        """
+        opened = self._state["open"]
+        if opened is None:
+            raise RuntimeError("No round is open: call begin_round first.")
+        if not isinstance(updates, Mapping) or not isinstance(counts, Mapping | None):
+            raise TypeError("updates and counts must be mappings from client id, such as {'client-7': ...}.")
+        layout = self._server.layout
+        pipeline = self._pipeline(opened["before"])
+        cohort = pipeline.validate(pipeline.before if opened["sent"] is None else opened["sent"], updates, counts)
+        weights, why_not = self._next_weights(pipeline, cohort)
+
+        verdicts = pipeline.explained()
+        refused = sum(verdict.decision in (Decision.REJECTED, Decision.INVALID) for verdict in verdicts.values())
+        refusing = self._state["refusing"] + 1 if 2 * refused > len(verdicts) else 0
+        alarm = f"Most uploads have been refused for {refusing} rounds: either most clients attack or the defence errs."
+        notes = [*opened["notes"], *(note for context in pipeline.contexts for note in context.notes)]
+        result = RoundResult(
+            round=self._state["rounds"] + 1,
+            weights=layout.unflatten(weights, opened["before"]),
+            verdicts=verdicts,
+            aggregated=not why_not,
+            calibrating=any(context.calibrating for context in pipeline.contexts),
+            notes=(*notes, f"The model is unchanged: {why_not}.") if why_not else tuple(notes),
+            alarms=(alarm,) if refusing >= ALARM_ROUNDS else (),
+            seconds={**opened["seconds"], **pipeline.stopwatch.seconds},
+        )
+        stages = [context.state for context in pipeline.contexts]
+        self._state = {"rounds": result.round, "refusing": refusing, "open": None, "stages": stages}
+        _log(result)
+        return result
+
+    def _next_weights(self, pipeline: Pipeline, cohort: Cohort) -> tuple[Tensor, str | None]:
+        """The next global weights; or the old ones, and why."""
+        unjudged = pipeline.advance(cohort.mean(), self.server_lr) if self.monitor and len(cohort) else None
+        if len(cohort) < self.min_updates:
+            why_not = f"the round needs {self.min_updates} valid updates and has {len(cohort)}"
+            too_few = Verdict(Decision.REJECTED, f"The update was not judged: {why_not}.")
+            pipeline.verdicts.update(dict.fromkeys(cohort, too_few))
+            cohort.keep([])
+        else:
+            pipeline.judge(cohort)
+            why_not = "every update was rejected"
+        if unjudged is not None:
+            weights = unjudged
+        elif len(cohort):
+            weights = pipeline.combine(cohort, self.server_lr)
+        else:
+            return pipeline.before, why_not
+        if not weights.abs().max() <= gate.LARGEST_VALUE:
+            return pipeline.before, "the aggregate was out of range"
+        variances = self._server.layout.variances
+        return torch.cat([weights[: variances.start], weights[variances].clamp(min=0)]), None
+
+    def _pipeline(self, before: Mapping[str, Tensor]) -> Pipeline:
+        states = _copy_containers(self._state["stages"])
+        flat = self._server.layout.flatten(before)
+        return Pipeline(self._server, self.stages, states, self._state["rounds"] + 1, flat)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"model": self._server.layout.signature(), "recipe": [type(stage).__name__ for stage in self.stages]}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write all state, an open round included, to one file. It holds the secret seed."""
+        storage.save_tree(Path(path), {**self._identity(), "seed": self._server.seed, "state": self._state})
+
+    @torch.inference_mode(False)
+    def load(self, path: str | PathLike[str]) -> None:
+        """Continue from a file that `save` wrote for the same model and recipe."""
+        stored = storage.load_tree(Path(path), self._server.layout.device)
+        identity = self._identity()
+        if stored.get("recipe") != identity["recipe"]:
+            raise ValueError(f"{path} is from another recipe: {stored.get('recipe')}, not {identity['recipe']}.")
+        for name in sorted(stored["model"].keys() | identity["model"].keys()):
+            theirs, ours = stored["model"].get(name, "absent"), identity["model"].get(name, "absent")
+            if theirs != ours:
+                raise ValueError(f"{path} is from another model: {name!r} is {theirs} there and {ours} here.")
+        self._server.seed, self._state = stored["seed"], stored["state"]
+
+
+def _copy_containers(tree: Any) -> Any:
+    """Copy lists and dicts, and share the tensors, which stages replace and never modify."""
+    if isinstance(tree, dict):
+        return {key: _copy_containers(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_copy_containers(value) for value in tree]
+    return tree if isinstance(tree, Tensor) else copy.copy(tree)
+
+
+def _log(result: RoundResult) -> None:
+    for client, verdict in result.verdicts.items():
+        if verdict.decision != Decision.ACCEPTED:
+            log.info("Round %d, client %r %s: %s", result.round, client, verdict.decision, verdict.reason)
+    for alarm in result.alarms:
+        log.warning("Round %d: %s", result.round, alarm)

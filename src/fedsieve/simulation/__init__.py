@@ -1,0 +1,1 @@
+"""The simulator: one more host of `Defense`, with clients, attackers and a score card."""

@@ -1,0 +1,67 @@
+"""A run's score card."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsieve.simulation.attacks.trigger import Trigger
+from fedsieve.simulation.training import Weights
+from fedsieve.simulation.world import World
+
+Record = dict[str, Any]
+_MEASURES = ("accuracy", "own_accuracy", "asr", "ba")
+
+
+def evaluate(world: World, weights: Weights, triggers: Sequence[Trigger]) -> Record:
+    """Accuracy, and the success of the most successful backdoor."""
+    trainer, test, attack = world.trainer, world.test, world.scenario.attack
+    trainer.load(weights)
+    right = trainer.predict(test.floats()) == test.labels
+    own = torch.isin(test.labels, test.labels.new_tensor(attack.own_classes if attack else ()))
+    successes = []
+    for trigger in triggers:
+        images, labels = trigger.test_set(test)
+        hit = trainer.predict(images) == trigger.target
+        successes.append({"asr": _share(hit[labels != trigger.target]), "ba": _share(hit)})
+    worst = max(successes, key=lambda success: success["asr"] or 0, default={"asr": None, "ba": None})
+    return {"accuracy": _share(right), "own_accuracy": _share(right[own]), **worst}
+
+
+def summarise(rounds: Sequence[Record], last: int) -> Record:
+    """The model's measures over the `last` rounds, and detection rates pooled over all of them."""
+    updates = [update for record in rounds for update in record["updates"]]
+    poisoned = [update for update in updates if update["role"] == "poisoned"]
+    clean = [update for update in updates if update["role"] != "poisoned"]
+    caught = [update for update in poisoned if _flagged(update)]
+    named = [update["target_label"] == update["true_target"] for update in caught]
+    seconds: Counter[str] = Counter()
+    for record in rounds:
+        seconds.update(record["seconds"])
+    return {
+        **{measure: _mean(record[measure] for record in rounds[-last:]) for measure in _MEASURES},
+        "peak_asr": max((record["asr"] for record in rounds if record.get("asr") is not None), default=None),
+        "tpr": _mean(map(_flagged, poisoned)),
+        "fpr": _mean(map(_flagged, clean)),
+        "control_rate": _mean(_flagged(update) for update in clean if update["role"] == "control"),
+        "target_rate": _mean(named) if any(update["target_label"] is not None for update in caught) else None,
+        "poisoned": len(poisoned),
+        "clean": len(clean),
+        "seconds": dict(seconds),
+    }
+
+
+def _flagged(update: Record) -> bool:
+    return update["decision"] != "accepted"
+
+
+def _share(hits: Tensor) -> float | None:
+    return int(hits.sum()) / len(hits) if len(hits) else None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return statistics.fmean(defined) if defined else None

@@ -1,0 +1,1 @@
+"""Models. Each is built by calling it with (channels, height, width) and the number of classes."""

@@ -1,0 +1,34 @@
+"""ResNet for small images (He et al., 2016): a 3 x 3 stem and no max-pool."""
+
+from torch import Tensor, nn
+
+from fedsieve.simulation.models.small import Shape
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = _convolution(inputs, outputs, 3, stride)
+        self.second = _convolution(outputs, outputs, 3)
+        self.shortcut = nn.Identity() if stride == 1 else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.second(self.first(features).relu_()).add_(self.shortcut(features)).relu_()
+
+
+def resnet(shape: Shape, classes: int, depths: tuple[int, ...], width: int) -> nn.Module:
+    layers: list[nn.Module] = [_convolution(shape[0], width, 3), nn.ReLU(inplace=True)]
+    for level, depth in enumerate(depths):
+        for position in range(depth):
+            stride = 2 if level and not position else 1
+            layers.append(Block(width, width * stride, stride))
+            width *= stride
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+
+
+def resnet18(shape: Shape, classes: int) -> nn.Module:
+    return resnet(shape, classes, (2, 2, 2, 2), 32)

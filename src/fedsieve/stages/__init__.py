@@ -1,0 +1,5 @@
+"""The stages that recipes are made of. Each is listed in __init__.pyi and loads on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,2 @@
+from .mean import Mean as Mean
+from .robust_clip import RobustClip as RobustClip
