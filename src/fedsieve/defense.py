@@ -61,10 +61,10 @@ class Defense:
         self.stages = tuple(recipes.named(recipe) if isinstance(recipe, str) else recipe)
         require(all(isinstance(s, Stage) for s in self.stages), "recipe", recipe, "a name or a list of stages")
         require(sum(map(aggregates, self.stages)) == 1, "recipe", recipe, "stages of which exactly one aggregates")
-        self.server_lr = server_lr
         self.monitor = monitor
         self.min_updates = min_updates
-        self._server = Server(model, samples, labels, ood, secrets.randbits(128) if seed is None else int(seed))
+        seed = secrets.randbits(128) if seed is None else int(seed)
+        self._server = Server(model, samples, labels, ood, seed, server_lr)
         for stage in self.stages:
             stage.check(self._server)
         # All that `save` stores. A call works on a copy, so one that raises changes nothing.
@@ -131,7 +131,7 @@ class Defense:
 
     def _next_weights(self, pipeline: Pipeline, cohort: Cohort) -> tuple[Tensor, str | None]:
         """The next global weights; or the old ones, and why."""
-        unjudged = pipeline.advance(cohort.mean(), self.server_lr) if self.monitor and len(cohort) else None
+        unjudged = pipeline.advance(cohort.mean()) if self.monitor and len(cohort) else None
         if len(cohort) < self.min_updates:
             why_not = f"the round needs {self.min_updates} valid updates and has {len(cohort)}"
             too_few = Verdict(Decision.REJECTED, f"The update was not judged: {why_not}.")
@@ -143,7 +143,7 @@ class Defense:
         if unjudged is not None:
             weights = unjudged
         elif len(cohort):
-            weights = pipeline.combine(cohort, self.server_lr)
+            weights = pipeline.combine(cohort)
         else:
             return pipeline.before, why_not
         if not weights.abs().max() <= gate.LARGEST_VALUE:

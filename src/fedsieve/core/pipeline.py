@@ -89,20 +89,20 @@ class Pipeline:
         for client, finding in findings.items():
             self.verdicts[client] = self.verdicts[client].joined(finding)
 
-    def combine(self, cohort: Cohort, server_lr: float) -> Tensor:
+    def combine(self, cohort: Cohort) -> Tensor:
         """Aggregate and finalize."""
         with self._phase("aggregate"):
             stage, context = next(step for step in self._steps if aggregates(step[0]))
-            weights = self.advance(stage.aggregate(context, cohort), server_lr)
+            weights = self.advance(stage.aggregate(context, cohort))
         with self._phase("finalize"):
             for stage, context in self._steps:
                 weights = stage.finalize(context, weights)
         return weights
 
-    def advance(self, delta: Tensor, server_lr: float) -> Tensor:
+    def advance(self, delta: Tensor) -> Tensor:
         """Move the global weights by a delta."""
         # Running statistics are estimates, not steps: going past the clients' values has no meaning.
-        layout = self._server.layout
+        layout, server_lr = self._server.layout, self._server.lr
         weights = self.before.add(delta, alpha=min(server_lr, 1))
         weights[layout.parameters].add_(delta[layout.parameters], alpha=max(server_lr - 1, 0))
         return weights

@@ -1,12 +1,14 @@
 """A private copy of the user's model that stages load with any weights."""
 
 import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fedsieve.core.layout import Layout
+from fedsieve.core.layout import Layout, Slot
 
 # Bounds the memory of a pass without gradients, whatever the image size.
 _VALUES_PER_BATCH = 1 << 20
@@ -25,6 +27,7 @@ class Replica:
         self.module.zero_grad()
         self._layout = layout
         self._tensors = layout.tensors(self.module.state_dict(keep_vars=True))
+        self._by_name = {slot.names[0]: tensor for slot, tensor in zip(layout.moving, self._tensors, strict=True)}
         self.parameters = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
 
     def load(self, weights: Tensor) -> Self:
@@ -36,6 +39,22 @@ class Replica:
     def weights(self) -> Tensor:
         """The present weights as a new flat vector."""
         return torch.cat([tensor.detach().flatten() for tensor in self._tensors])
+
+    def tensor(self, slot: Slot) -> Tensor:
+        """The live tensor of a slot."""
+        return self._by_name[slot.names[0]]
+
+    @staticmethod
+    @contextmanager
+    def differentiable(parameters: Sequence[Tensor]) -> Iterator[None]:
+        """Let gradients reach these parameters for a while."""
+        for parameter in parameters:
+            parameter.requires_grad_()
+        try:
+            yield
+        finally:
+            for parameter in parameters:
+                parameter.requires_grad_(False)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits that can be differentiated."""

@@ -1,5 +1,7 @@
 """What the server holds: the model, its own images and its secret seed."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -11,16 +13,18 @@ class Server:
     """The checked inputs of a `Defense`, on the model's device.
 
     Attributes:
+        lr: The share of the aggregated delta that the global model takes.
         replica: A copy of the model that any stage may load and run.
         classes: The number of logits, or 0 if there are no images to find it with.
     """
 
     def __init__(
-        self, model: nn.Module, samples: Tensor | None, labels: Tensor | None, ood: Tensor | None, seed: int
+        self, model: nn.Module, samples: Tensor | None, labels: Tensor | None, ood: Tensor | None, seed: int, lr: float
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.seed = seed
+        self.lr = lr
         self.layout = Layout(model)
         self.replica = Replica(model, self.layout)
         self.classes = 0
@@ -28,8 +32,13 @@ class Server:
         self.ood = self._checked_images("ood", ood)
         self.labels = self._checked_labels(labels)
 
+    @cached_property
+    def spare(self) -> Replica:
+        """A second copy, for a stage that runs two sets of weights at once."""
+        return self.new_replica()
+
     def new_replica(self) -> Replica:
-        """Another copy of the model, for a stage that runs two at once or trains one."""
+        """A copy of the model that the caller may train or alter."""
         return Replica(self.replica.module, self.layout)
 
     def images(self, stage: str, at_least: int = 1) -> Tensor:

@@ -1,2 +1,5 @@
+from .bank.stage import TriggerBank as TriggerBank
+from .indicator import Indicator as Indicator
 from .mean import Mean as Mean
+from .norm_clip import NormClip as NormClip
 from .robust_clip import RobustClip as RobustClip

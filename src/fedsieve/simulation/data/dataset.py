@@ -19,6 +19,8 @@ class Images:
         return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "Images":
+        if isinstance(index, Tensor) and index.dtype == torch.int64:  # many times faster than indexing
+            return Images(self.pixels.index_select(0, index.to(self.pixels.device)), self.labels[index])
         return Images(self.pixels[index], self.labels[index])
 
     def __add__(self, other: "Images") -> "Images":
@@ -29,7 +31,7 @@ class Images:
 
     def floats(self) -> Tensor:
         """N x C x H x W in [0, 1]: the space in which triggers work."""
-        return self.pixels.permute(0, 3, 1, 2) / 255
+        return self.pixels.float().mul_(1 / 255).permute(0, 3, 1, 2)
 
     def draw(self, count: int | None, generator: torch.Generator) -> "Images":
         """Up to `count` of the images, in random order."""
@@ -39,16 +41,19 @@ class Images:
         """A random shift of up to an eighth of each image, and for "crop-flip" a random mirroring."""
         if kind == "none":
             return self
-        count, height, width, _ = self.pixels.shape
+        count, height, width, channels = self.pixels.shape
         pad = max(1, min(height, width) // 8)
-        padded = functional.pad(self.pixels, (0, 0, pad, pad, pad, pad))
-        top, left = torch.randint(2 * pad + 1, (2, count), generator=generator)
-        windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-        pixels = windows[torch.arange(count), top, left].contiguous()
+        top, left = torch.randint(2 * pad + 1, (2, count, 1), generator=generator)
+        rows = top + torch.arange(height) + (height + 2 * pad) * torch.arange(count)[:, None]
+        columns = left + torch.arange(width)
         if kind == "crop-flip":
-            mirrored = torch.rand(count, generator=generator) < 0.5
-            pixels[mirrored] = pixels[mirrored].flip(2)
-        return Images(pixels, self.labels)
+            columns = columns.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1))
+        values = (channels * columns[:, :, None] + torch.arange(channels)).view(count, 1, -1)
+
+        padded = functional.pad(self.pixels.flatten(2), (pad * channels, pad * channels, pad, pad))
+        strips = padded.flatten(0, 1).index_select(0, rows.flatten().to(padded.device)).view(count, height, -1)
+        pixels = strips.gather(2, values.to(padded.device).expand(-1, height, -1))
+        return Images(pixels.view(self.pixels.shape), self.labels)
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,14 @@ class Dataset:
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and deviation, over up to about 2,000 training images."""
+        """Each channel's mean and deviation, over up to about 2,000 training images.
+
+        Both are as large as an image, since broadcasting across a short last axis is slow.
+        """
         images = self.train[:: max(1, len(self.train) // 2000)].floats()
         deviation, mean = torch.std_mean(images, dim=(0, 2, 3), keepdim=True)
-        return mean, deviation.clamp(min=1 / 255)
+        blank = torch.zeros_like(images[:1])
+        return blank + mean, blank + deviation.clamp(min=1 / 255)
 
     def normalise(self, images: Tensor) -> Tensor:
         """From [0, 1] to the model's input space."""

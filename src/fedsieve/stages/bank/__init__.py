@@ -1,0 +1,1 @@
+"""The trigger bank, the default detector. docs/defence.md explains the method."""

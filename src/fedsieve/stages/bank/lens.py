@@ -1,0 +1,130 @@
+"""The link between triggers, which live among images, and updates, which live among weights."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedsieve.core.stage import Context
+from fedsieve.stages.bank.sketch import TINY, Sketcher, Whitener, unit
+
+_NUDGE = 0.1  # the most that a finite difference moves a layer, as a share of its length
+_JUDGING_IMAGES = 12
+
+
+def centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(dim=1, keepdim=True)
+
+
+class Lens:
+    """One round's broadcast model, server images and whitening.
+
+    Attributes:
+        judging: The images that candidates are scored on. No search in this round sees them.
+    """
+
+    def __init__(self, context: Context, sketcher: Sketcher, whiten: Whitener) -> None:
+        server = context.server
+        self.generator = context.generator("lens")
+        self.sketcher = sketcher
+        self.whiten = whiten
+        self._classes = server.classes
+        self._sent = context.sent
+
+        images = server.images("default")
+        self.low, self.high = images.amin(dim=(0, 2, 3), keepdim=True), images.amax(dim=(0, 2, 3), keepdim=True)
+        self.centre = images.mean(dim=(0, 2, 3), keepdim=True)
+        self.spread = float((images - self.centre).std())
+        order = torch.randperm(len(images), generator=self.generator)
+        held = min(_JUDGING_IMAGES, len(images) // 2)
+        self.judging, self._searching = images[order[:held]], images[order[held:]]
+
+        self._model = server.replica.load(context.sent)
+        self._nudged = server.spare.load(context.sent)
+        self._weights = [self._model.tensor(layer.slot) for layer in sketcher.layers]
+        self._clean: dict[int, Tensor] = {}
+
+    def draw(self, count: int) -> Tensor:
+        """A batch to search on."""
+        return self._searching[torch.randperm(len(self._searching), generator=self.generator)[:count]]
+
+    def _gradients(self, images: Tensor, signs: Tensor) -> list[Tensor]:
+        """The gradient on each watched weight of the sum of logits times `signs`."""
+        with self._model.differentiable(self._weights):
+            total = (self._model(images) * signs).sum()
+            return list(torch.autograd.grad(total, self._weights, materialize_grads=True))
+
+    def _pull(self, images: Tensor, label: int, signs: Tensor) -> Tensor:
+        towards = centred(functional.one_hot(torch.tensor([label]), self._classes).to(images))
+        return self.sketcher.of_tensors(self._gradients(images, signs.to(images)[:, None] * towards))
+
+    def signature(self, triggered: Tensor, label: int, clean: Tensor | None = None) -> Tensor:
+        """The sketch of the step that teaches "triggered images, unlike clean ones, are `label`".
+
+        Without `clean`, `triggered` must be made from the judging images.
+        """
+        ones = torch.ones(len(triggered))
+        if clean is not None:
+            return self._pull(torch.cat([triggered, clean]), label, torch.cat([ones, -ones]))
+        if label not in self._clean:
+            self._clean[label] = self._pull(self.judging, label, ones)
+        return self._pull(triggered, label, ones) - self._clean[label]
+
+    def aim(self, whitened: Tensor) -> None:
+        """Make `response` measure agreement with this whitened update."""
+        parts = self.whiten.direction(whitened).split(self.sketcher.sizes)
+        steps = [layer.uncut(part) for layer, part in zip(self.sketcher.layers, parts, strict=True)]
+        size = _NUDGE / ((torch.stack([step.norm() for step in steps]) / self._lengths).max() + TINY)
+        for layer, step in zip(self.sketcher.layers, steps, strict=True):
+            weight = self._sent[layer.slot.span].view(-1, layer.inputs).index_add(0, layer.rows, step * size)
+            self._nudged.tensor(layer.slot).copy_(weight.view(layer.slot.shape))
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        lengths = torch.stack([weight.norm() for weight in self._weights])
+        return lengths.clamp(min=0.1 * float(lengths.median()) + TINY)  # some layers start at zero
+
+    def response(self, images: Tensor) -> Tensor:
+        """For each image and label: how far the aimed update teaches it. It can be differentiated."""
+        return centred(self._nudged(images) - self._model(images))
+
+    @cached_property
+    def sensitivity(self) -> Tensor:
+        """How strongly each pixel moves the response to a random update. Corners move it little."""
+        energy = torch.zeros_like(self.judging[:1, :1])
+        for _ in range(2):
+            self.aim(torch.randn(sum(self.sketcher.sizes), generator=self.generator).to(energy))
+            images = self.draw(12)
+            images = images + 0.3 * self.spread * torch.randn(images.shape, generator=self.generator).to(images)
+            response = self.response(images.requires_grad_())
+            signs = torch.randn(response.shape, generator=self.generator).to(response)
+            slopes = torch.autograd.grad((response * signs).sum(), images)[0]
+            energy += unit(slopes.flatten(1)).view_as(slopes).square().mean(dim=(0, 1))
+        smooth = functional.avg_pool2d(energy, 3, 1, 1, count_include_pad=False).sqrt()
+        return (smooth / (smooth.mean() + TINY)).clamp(min=0.1)
+
+    def label_scores(self, whitened: Tensor) -> Tensor:
+        """For each whitened update and label: how much that is unusual it teaches about the label."""
+        if (head := self._head()) is None:
+            energies = []
+            for update in whitened:
+                self.aim(update)
+                with torch.no_grad():
+                    energies.append(self.response(self.judging).square().mean(dim=0))
+            energy = torch.stack(energies)
+        else:
+            part = whitened.split(self.sketcher.sizes, dim=1)[head]
+            energy = part.reshape(-1, *self.sketcher.layers[head].shape).square().sum(dim=(1, 3))
+        share = energy / (energy.mean(dim=1, keepdim=True) + TINY)
+        # A label that most updates dwell on may be hard, or the target of a majority: discount it by half.
+        return share / (share.mean(dim=0) + 1) * 2
+
+    def _head(self) -> int | None:
+        """The output layer: the one whose row k moves logit k alone."""
+        signs = self.judging.new_zeros(self._classes)
+        signs[0], signs[1] = 1, -1
+        for position, slope in reversed(list(enumerate(self._gradients(self.judging[:2], signs)))):
+            if len(slope) == self._classes and slope[2:].norm() < 1e-3 * slope[:2].norm():
+                return position
+        return None
