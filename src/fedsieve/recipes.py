@@ -43,8 +43,18 @@ def indicator(
     return [*clipping, probe, stages.Mean()]
 
 
+def detrigger(
+    *, temperature: float = 5.0, refinements: int = 3, success: float = 0.6, memory: int = 3, to_zero: bool = False
+) -> list[Stage]:
+    """DeTrigger: recovers patch triggers from input gradients, and prunes them out.
+
+    `stages.DeTrigger` explains the options.
+    """
+    return [stages.DeTrigger(temperature, refinements, success, memory, to_zero), stages.Mean()]
+
+
 RECIPES: dict[str, Callable[[], list[Stage]]] = {
-    make.__name__.replace("_", "-"): make for make in (default, fedavg, indicator)
+    make.__name__.replace("_", "-"): make for make in (default, fedavg, indicator, detrigger)
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedsieve.core.layout import Layout, Slot
 
@@ -59,6 +60,17 @@ class Replica:
     def __call__(self, images: Tensor) -> Tensor:
         """Logits that can be differentiated."""
         return logits_of(self.module(images))
+
+    def tuned(self, images: Tensor, targets: Tensor, steps: int, generator: torch.Generator) -> Self:
+        """Take some Adam steps towards labels or probabilities. Running statistics stay as they are."""
+        with self.differentiable(self.parameters):
+            optimizer = torch.optim.Adam(self.parameters, 1e-3)
+            for _ in range(steps):
+                batch = torch.randperm(len(images), generator=generator)[:32]
+                functional.cross_entropy(self(images[batch]), targets[batch]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return self
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:

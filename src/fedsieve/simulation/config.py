@@ -11,6 +11,9 @@ from fedsieve.core.names import unknown
 from fedsieve.simulation import catalog
 
 
+DEMO = Path(__file__).with_name("demo.toml")
+
+
 def _source(name: str, info: ValidationInfo) -> str:
     if name.lower() == catalog.EMBEDDED:
         return catalog.EMBEDDED

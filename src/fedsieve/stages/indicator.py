@@ -45,7 +45,7 @@ class Indicator(Stage):
     penalty: float = 0.1
     threshold: float | None = None
     published: bool = False
-    max_drift: float = 0.5
+    max_drift: float = 0.1
     restore_statistics: bool = True
 
     def __post_init__(self) -> None:

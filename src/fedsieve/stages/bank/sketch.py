@@ -10,9 +10,9 @@ from fedsieve.core import seeds
 from fedsieve.core.layout import Role, Slot
 from fedsieve.core.server import Server
 
-_VALUES = 500_000  # the size that a large model's sketch aims at
+_VALUES = 150_000  # the size that a large model's sketch aims at
 _FEWEST_ROWS = 32
-_BLOCK = 256  # inputs that are decorrelated together
+_BLOCK = 192  # inputs that are decorrelated together
 _DAMPING = 0.3
 TINY = 1e-30
 

@@ -1,0 +1,45 @@
+"""`fedsieve bench`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsieve.cli import terminal
+from fedsieve.report import suite_tables
+
+
+def bench(
+    name: Annotated[str, typer.Argument(metavar="SUITE", help="A built-in suite, or a TOML file.")],
+    out: Annotated[Path | None, typer.Option(help="The folder to fill or resume. Without it: runs/SUITE.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The folder that the suite's data paths start from.")] = None,
+    seed: Annotated[list[int] | None, typer.Option(min=0, help="In place of the suite's seeds. Repeatable.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Just this scenario or group. Repeatable.")] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Cells at a time.")] = os.cpu_count() or 1,
+) -> None:
+    """Run a grid of scenarios, defences and seeds. Finished cells are skipped."""
+    from fedsieve.simulation.bench import suite
+
+    with terminal.as_command():
+        path = suite.locate(name)
+        folder = data or (Path() if path in suite.BUILT_IN.values() else path.parent)
+        cells = suite.cells(suite.read(path), folder, seed or (), only or ())
+        out = out or Path("runs", path.stem)
+        from fedsieve.simulation.bench import runner
+
+        waiting, failed = runner.unfinished(out, cells), 0
+        with terminal.progress_bar() as bar:
+            task = bar.add_task(path.stem, total=len(cells), completed=len(cells) - len(waiting))
+            for cell, error in runner.run(out, waiting, workers):
+                bar.advance(task)
+                if error:
+                    failed += 1
+                    terminal.complain(f"{cell.name}, {cell.defense}, seed {cell.scenario.seed} failed: {error}")
+        results = [result for cell in cells if (result := runner.result(out, cell))]
+        suite_tables.write(out, results)
+    terminal.show(suite_tables.table(results), names=2)
+    terminal.say(f"Tables: {out / 'results.md'}")
+    if failed:
+        terminal.complain(f"{failed} cells failed. The same command runs only those again.")
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Suites: grids of scenarios, defences and seeds."""
