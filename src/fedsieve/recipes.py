@@ -14,7 +14,7 @@ else:
 
 def default(*, false_alarm_rate: float = 0.002) -> list[Stage]:
     """The trigger bank, with robust clipping."""
-    return [stages.RobustClip(), stages.TriggerBank(false_alarm_rate), stages.Mean()]
+    return [stages.RobustClip(), stages.TriggerBank(false_alarm_rate), stages.Relearn(), stages.Mean()]
 
 
 def fedavg() -> list[Stage]:

@@ -96,7 +96,7 @@ class Pipeline:
             weights = self.advance(stage.aggregate(context, cohort))
         with self._phase("finalize"):
             for stage, context in self._steps:
-                weights = stage.finalize(context, weights)
+                weights = stage.finalize(context, cohort, weights)
         return weights
 
     def advance(self, delta: Tensor) -> Tensor:

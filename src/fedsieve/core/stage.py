@@ -71,8 +71,8 @@ class Stage:
         """Combine the updates that were not rejected into one delta. One stage of a recipe does this."""
         raise NotImplementedError
 
-    def finalize(self, context: Context, weights: Tensor) -> Tensor:
-        """Return the next global weights."""
+    def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
+        """Return the next global weights. `cohort` holds the updates that went into them."""
         return weights
 
 

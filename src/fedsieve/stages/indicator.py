@@ -33,9 +33,9 @@ class Indicator(Stage):
         lr: The rate of planting.
         penalty: λ, the weight of the distance from the global model.
         threshold: The per-label accuracy that rejects. None is the paper's 0.95, or 0.85 from 50 classes up.
-        published: Plant for all `epochs` whatever the harm, and leave the probe in the global model.
-            Otherwise planting stops when done, or before it changes `max_drift` of the predictions
-            on the server's samples, and the probe stays out of the global model.
+        published: Plant for all `epochs`, whatever the harm. Otherwise a round's planting stops when
+            done, or before it changes `max_drift` of the predictions on the server's samples (without
+            samples: on mixtures of its unrelated images). Later rounds carry it on.
         restore_statistics: Broadcast the main task's BatchNorm statistics. Off only for the paper's ablation.
     """
 
@@ -90,8 +90,8 @@ class Indicator(Stage):
         anchors = [parameter.clone() for parameter in model.parameters]
         optimizer = torch.optim.SGD([p.requires_grad_() for p in model.parameters], self.lr, 0.9, weight_decay=5e-4)
         schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, _SLOWER_AFTER, 0.8)
-        watched = None if self.published else server.samples
-        usual = None if watched is None else server.replica.load(weights).predict(watched).argmax(dim=1)
+        watched = (images[:100] + images[:100].roll(1, 0)) / 2 if server.samples is None else server.samples
+        usual = server.replica.load(weights).predict(watched).argmax(dim=1)
 
         planted = weights
         for _ in range(self.epochs):
@@ -108,7 +108,7 @@ class Indicator(Stage):
             if not latest.isfinite().all():
                 context.notes.append("Planting the indicator diverged and was stopped: lower its lr.")
                 break
-            if watched is not None:
+            if not self.published:
                 predicted = server.replica.load(self._broadcast(server, latest, weights)).predict(watched).argmax(dim=1)
                 if (predicted != usual).float().mean() > self.max_drift:
                     context.notes.append("Planting the indicator stopped early, as it changed too many predictions.")
@@ -140,8 +140,10 @@ class Indicator(Stage):
                 findings[client] = Verdict(Decision.REJECTED, reason, scores, label)
         return findings
 
-    def finalize(self, context: Context, weights: Tensor) -> Tensor:
-        return weights + (context.sent - context.before) if self.published else weights
+    def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
+        # Clients' deltas mend what planting broke, so they only fit the model that holds the probe.
+        idle = torch.equal(weights, context.before) and not self.published
+        return weights if idle else weights + (context.sent - context.before)
 
     def _threshold(self, server: Server) -> float:
         return self.threshold or (0.85 if server.classes >= _MANY_CLASSES else 0.95)

@@ -11,6 +11,8 @@ from fedsieve.stages.bank.sketch import TINY, Sketcher, Whitener, unit
 
 _NUDGE = 0.1  # the most that a finite difference moves a layer, as a share of its length
 _JUDGING_IMAGES = 12
+_PLACEBO_IMAGES = 6
+_OWN_IMAGES = 120
 
 
 def centred(logits: Tensor) -> Tensor:
@@ -24,11 +26,11 @@ class Lens:
         judging: The images that candidates are scored on. No search in this round sees them.
     """
 
-    def __init__(self, context: Context, sketcher: Sketcher, whiten: Whitener) -> None:
+    def __init__(self, context: Context, sketcher: Sketcher, usual: Tensor | None) -> None:
+        """`usual` holds the sketches to whiten by. With None, the server makes them from its own images."""
         server = context.server
-        self.generator = context.generator("lens")
+        self.generator = context.generator("lens", usual is None)
         self.sketcher = sketcher
-        self.whiten = whiten
         self._classes = server.classes
         self._sent = context.sent
 
@@ -44,6 +46,13 @@ class Lens:
         self._nudged = server.spare.load(context.sent)
         self._weights = [self._model.tensor(layer.slot) for layer in sketcher.layers]
         self._clean: dict[int, Tensor] = {}
+        self.whiten = Whitener(sketcher, self._own_sketches() if usual is None else usual)
+
+    def _own_sketches(self) -> Tensor:
+        """Steps towards random labels on the server's images: what any clean update is made of."""
+        batches = self._searching[:_OWN_IMAGES].split(4)
+        signs = (torch.randn(len(batch), self._classes, generator=self.generator).to(batch) for batch in batches)
+        return unit(torch.stack([self.sketcher.of_tensors(self._gradients(*pair)) for pair in zip(batches, signs, strict=True)]))
 
     def draw(self, count: int) -> Tensor:
         """A batch to search on."""
@@ -70,6 +79,11 @@ class Lens:
         if label not in self._clean:
             self._clean[label] = self._pull(self.judging, label, ones)
         return self._pull(triggered, label, ones) - self._clean[label]
+
+    def placebos(self, label: int, count: int) -> Tensor:
+        """Signatures that teach the label for some clean images and not for others: no trigger at all."""
+        batches = (self.draw(2 * _PLACEBO_IMAGES).tensor_split(2) for _ in range(count))
+        return torch.stack([self.signature(some[: len(others)], label, others) for some, others in batches])
 
     def aim(self, whitened: Tensor) -> None:
         """Make `response` measure agreement with this whitened update."""
@@ -104,9 +118,9 @@ class Lens:
         smooth = functional.avg_pool2d(energy, 3, 1, 1, count_include_pad=False).sqrt()
         return (smooth / (smooth.mean() + TINY)).clamp(min=0.1)
 
-    def label_scores(self, whitened: Tensor) -> Tensor:
-        """For each whitened update and label: how much that is unusual it teaches about the label."""
-        if (head := self._head()) is None:
+    def label_energies(self, whitened: Tensor) -> Tensor:
+        """For each whitened update and label: how much that is unusual it teaches about the label. They average 1."""
+        if (head := self._head) is None:
             energies = []
             for update in whitened:
                 self.aim(update)
@@ -116,10 +130,9 @@ class Lens:
         else:
             part = whitened.split(self.sketcher.sizes, dim=1)[head]
             energy = part.reshape(-1, *self.sketcher.layers[head].shape).square().sum(dim=(1, 3))
-        share = energy / (energy.mean(dim=1, keepdim=True) + TINY)
-        # A label that most updates dwell on may be hard, or the target of a majority: discount it by half.
-        return share / (share.mean(dim=0) + 1) * 2
+        return (energy / (energy.mean(dim=1, keepdim=True) + TINY)).cpu()
 
+    @cached_property
     def _head(self) -> int | None:
         """The output layer: the one whose row k moves logit k alone."""
         signs = self.judging.new_zeros(self._classes)

@@ -28,6 +28,7 @@ class Family:
         pursue: Whether to discount what the trigger already explains, at every second step.
         usual_fit: The response, in deviations, that the search draws from an honest update by
             overfitting alone. Audits correct it as rounds pass.
+        tries: How many chances a round gives an honest update to score high in this family.
     """
 
     steps: int
@@ -35,6 +36,7 @@ class Family:
     radius: float
     grids: tuple[int, ...]
     usual_fit: float
+    tries: int
     mix: float = 0.0
     fade: float = 0.0
     locate: int = 0
@@ -42,19 +44,17 @@ class Family:
 
 
 FAMILIES = {
-    "spot": Family(steps=9, images=4, radius=0.6, grids=(0, 12), usual_fit=3.5, locate=4, pursue=False),
-    "overlay": Family(steps=12, images=6, radius=0.4, grids=(0, 16, 8, 2), usual_fit=9.0, mix=0.5, fade=0.2),
-    "filter": Family(steps=8, images=6, radius=0.4, grids=(1,), usual_fit=3.5, mix=0.7),
+    "spot": Family(steps=9, images=4, radius=0.6, grids=(0, 12), usual_fit=3.5, tries=200, locate=4, pursue=False),
+    "overlay": Family(steps=12, images=6, radius=0.4, grids=(0, 16, 8, 2), usual_fit=9.0, tries=10, mix=0.5, fade=0.2),
+    "filter": Family(steps=8, images=6, radius=0.4, grids=(1,), usual_fit=3.5, tries=20, mix=0.7),
 }
 
 
-def search(lens: Lens, name: str, label: int, source: Tensor, start: Candidate | None = None) -> Candidate:
-    """The trigger of one family for `label` that the sketch `source` teaches most."""
-    family = FAMILIES[name]
-    candidate = replace(start, source=source) if start else _blank(lens, name, label, source)
+def search(lens: Lens, candidate: Candidate, target: Tensor) -> Candidate:
+    """Improve a blank or known candidate, so that the whitened update `target` teaches it more."""
+    family, label, start = FAMILIES[candidate.family], candidate.label, bool(candidate.offset.any())
     radius = family.radius * lens.spread * candidate.offset.numel() ** 0.5
     weighting = lens.sensitivity ** (-2 if family.locate else -1)
-    target = lens.whiten(source[None])[0]
     lens.aim(target)
 
     offset_pace = energy = torch.zeros_like(candidate.offset)
@@ -80,7 +80,8 @@ def search(lens: Lens, name: str, label: int, source: Tensor, start: Candidate |
     return candidate
 
 
-def _blank(lens: Lens, name: str, label: int, source: Tensor) -> Candidate:
+def blank(lens: Lens, name: str, label: int, source: Tensor) -> Candidate:
+    """Where a search in this family starts."""
     family, offset = FAMILIES[name], torch.zeros_like(lens.judging[:1])
     channels = offset.shape[1]
     fade = -family.fade * torch.eye(channels).to(offset).view(channels, channels, 1, 1)

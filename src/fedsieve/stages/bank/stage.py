@@ -9,11 +9,11 @@ from torch import Tensor
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Context, Findings, Stage, require
-from fedsieve.core.verdict import Decision, Verdict
+from fedsieve.core.verdict import ClientId, Decision, Verdict
 from fedsieve.stages.bank import scoring
 from fedsieve.stages.bank.candidate import Candidate
 from fedsieve.stages.bank.lens import Lens
-from fedsieve.stages.bank.sketch import Sketcher, Whitener, matrices
+from fedsieve.stages.bank.sketch import Sketcher, matrices
 from fedsieve.stages.bank.trial import Trial
 
 _CALIBRATED = 25  # trusted updates
@@ -32,12 +32,14 @@ class TriggerBank(Stage):
         memory: How many earlier accepted updates describe honest behaviour, and can be undone.
         size: How many candidate triggers are kept between rounds.
         undo: Take an accepted update back out of the global model once it answers to a trigger.
+        own_view: Now and then, also whiten by the server's images alone, which no majority can sway.
     """
 
     false_alarm_rate: float = 0.002
     memory: int = 30
     size: int = 10
     undo: bool = True
+    own_view: bool = True
 
     def __post_init__(self) -> None:
         require(0 < self.false_alarm_rate < 0.5, "false_alarm_rate", self.false_alarm_rate, "between 0 and 0.5")
@@ -52,56 +54,70 @@ class TriggerBank(Stage):
     def inspect(self, context: Context, cohort: Cohort) -> Findings:
         sketcher = Sketcher(context.server)
         entries: list[Entry] = context.state.setdefault("updates", [])
-        fresh = {}
-        for client in cohort:
-            sketch = sketcher.of_delta(cohort.delta(client))
-            if sketch.any():  # an update that changes nothing teaches nothing
-                fresh[client] = len(entries)
-                entries.append({"client": repr(client), "round": context.round, "sketch": sketch.bfloat16(), "flagged": False})
+        positions = _remember(entries, {c: sketcher.of_delta(cohort.delta(c)) for c in cohort}, context.round)
         trusted = torch.tensor([not entry["flagged"] for entry in entries], dtype=torch.bool)
         if trusted.sum() < _CALIBRATED:
             context.calibrating = True
             context.notes.append(f"The trigger bank is calibrating, with {int(trusted.sum())} of {_CALIBRATED} updates.")
-        if not fresh or trusted.sum() <= scoring.FEWEST:
+        if not positions or trusted.sum() <= scoring.FEWEST:
             return {}
 
         sketches = torch.stack([entry["sketch"] for entry in entries]).to(context.sent)
-        lens = Lens(context, sketcher, Whitener(sketcher, sketches[trusted]))
-        trial = Trial(lens, sketches, trusted, context.state.setdefault("fits", {}), self.false_alarm_rate)
-        current = list(fresh.values())
-        trial.test([Candidate(**stored) for stored in context.state.get("bank", [])])
+        current, threshold = sorted(positions.values()), scoring.threshold(self.false_alarm_rate)
+        known = [Candidate(**stored) for stored in context.state.get("bank", [])]
+        if self.own_view and context.round % (2 if context.round <= 8 else 8) == 0:
+            # If most clients attack, their trigger is whitened away as usual. This view only proposes.
+            view = Trial(Lens(context, sketcher, None), sketches, trusted, {}, threshold)
+            view.look_for_spots(current)
+            view.pursue(current)
+            if 4 * view.flagged.sum() >= trusted.sum() and (trusted & ~view.flagged).sum() > scoring.FEWEST:
+                trusted &= ~view.flagged
+                known += view.best(2, current)
+
+        lens = Lens(context, sketcher, sketches[trusted])
+        trial = Trial(lens, sketches, trusted, context.state.setdefault("fits", {}), threshold)
+        trial.retry(known)
         trial.look_for_spots(current)
-        trial.audit("overlay" if context.round % 3 else "filter")
-        trial.pursue(current, torch.tensor([[a["client"] != b["client"] for a in entries] for b in entries]))
+        if context.round % 2:
+            trial.audit("filter" if context.round % 8 == 3 else "overlay")
+        trial.pursue(current)
 
-        for entry, flagged in zip(entries, trial.flagged.tolist(), strict=True):
-            entry["flagged"] |= flagged
         context.state["bank"] = [{**vars(c), "source": c.source.bfloat16()} for c in trial.best(self.size, current)]
-        return {client: _verdict(lens, trial, position) for client, position in fresh.items()}
+        self._settle(context, trial.flagged.tolist())
+        return {client: _verdict(lens, trial, position) for client, position in positions.items()}
 
-    def repair(self, context: Context, cohort: Cohort, verdicts: Findings) -> Findings:
-        """Changes no update: notes what each is about to add to the model, and forgets old ones."""
-        entries: list[Entry] = context.state["updates"]
-        owed = [entry for entry in entries if entry["flagged"] and "pull" in entry]
-        context.state["owed"] = [*context.state.get("owed", []), *(entry.pop("pull") for entry in owed)][-self.memory :]
-        context.notes += [f"Client {e['client']}'s update of round {e['round']} answers to a trigger too." for e in owed]
-
+    def _settle(self, context: Context, flags: list[bool]) -> None:
+        """Note which updates must be undone, and forget the oldest."""
+        entries, owed = context.state["updates"], context.state.setdefault("owed", [])
+        for entry, flagged in zip(entries, flags, strict=True):
+            entry["flagged"] |= flagged
+            if flagged and "pull" in entry:
+                owed.append(entry.pop("pull"))
+                context.notes.append(f"The update of client {entry['client']} in round {entry['round']} is undone.")
         flagged = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
-        trusted = [entry for entry in entries if not entry["flagged"]][-self.memory :]
-        context.state["updates"] = flagged + trusted
-        if self.undo:
-            entering = {repr(c): c for c in cohort if verdicts[c].decision != Decision.REJECTED}
-            total = sum(cohort.counts[client] for client in entering.values())
-            for entry in trusted:
-                if entry["round"] == context.round and (client := entering.get(entry["client"])) is not None:
-                    share = context.server.lr * cohort.counts[client] / total
-                    entry["pull"] = (share * cohort.delta(client)[context.server.layout.parameters]).bfloat16()
-        return {}
+        context.state["updates"] = flagged + [entry for entry in entries if not entry["flagged"]][-self.memory :]
 
-    def finalize(self, context: Context, weights: Tensor) -> Tensor:
-        for pull in context.state.pop("owed"):
-            weights[context.server.layout.parameters] -= pull
+    def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
+        parameters = context.server.layout.parameters
+        for pull in context.state.pop("owed", []):
+            weights[parameters] -= pull
+        clients, total = {repr(client): client for client in cohort}, sum(cohort.counts.values())
+        for entry in context.state["updates"] if self.undo else ():
+            if entry["round"] == context.round and not entry["flagged"] and entry["client"] in clients:
+                client = clients[entry["client"]]
+                share = context.server.lr * cohort.counts[client] / total
+                entry["pull"] = (share * cohort.delta(client)[parameters]).bfloat16()
         return weights
+
+
+def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:
+    """Add the round's updates, and return their positions. Ordering them by content keeps ids out of verdicts."""
+    positions = {}
+    for client, sketch in sorted(sketches.items(), key=lambda item: float(item[1].sum())):
+        if sketch.any():  # an update that changes nothing teaches nothing
+            positions[client] = len(entries)
+            entries.append({"client": repr(client), "round": number, "sketch": sketch.bfloat16(), "flagged": False})
+    return positions
 
 
 def _verdict(lens: Lens, trial: Trial, position: int) -> Verdict:
