@@ -75,7 +75,7 @@ METHODS = Catalog(
     "method",
     {
         "vanilla": ("simulation.attacks.method:Method", "Ordinary training on partly poisoned batches."),
-        "hide": ("simulation.attacks.aware:Hide", "Trains against the default defence's search and score."),
+        "hide": ("simulation.attacks.aware:Hide", "Trains to keep the default defence's score at zero."),
         "flood": ("simulation.attacks.aware:Flood", "Adds a new decoy trigger to each update."),
         "frame": ("simulation.attacks.aware:Frame", "Adds a decoy that honest clients answer to as well."),
     },

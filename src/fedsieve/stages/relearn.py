@@ -10,6 +10,7 @@ from fedsieve.core.verdict import Decision
 
 _MOST_SAMPLES = 256
 _FEWEST_EXAMPLES = 3
+_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Relearn(Stage):
     never the backdoor's target, so no trigger can come along. It needs in-distribution samples.
     """
 
-    steps: int = 20
+    steps: int = 30
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps", self.steps, "at least 1")
@@ -45,8 +46,8 @@ class Relearn(Stage):
         targets = model.predict(samples).softmax(dim=1)
         targets[rare[theirs]] = torch.eye(server.classes).to(targets)[theirs[rare[theirs]]]
         relearnt = model.tuned(samples, targets, self.steps, context.generator()).weights()
-        # The stand-in may pull no harder than the longest accepted update.
-        limit = max(cohort.norm(client) for client in cohort if client not in rejected)
+        # The steps' size is not tuned to this model, so the accepted updates set the scale.
+        limit = _REACH * max(cohort.norm(client) for client in cohort if client not in rejected)
         relearnt = context.sent.lerp(relearnt, min(1.0, limit / (float((relearnt - context.sent).norm()) + 1e-30)))
         note = f"In its place the server relearnt labels {rare.nonzero().flatten().tolist()}, which accepted updates lack."
         for client in rejected:

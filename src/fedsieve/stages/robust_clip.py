@@ -14,14 +14,14 @@ from fedsieve.core.verdict import Verdict
 
 @dataclass(frozen=True)
 class RobustClip(Stage):
-    """Cuts an update that is more than `slack` times the usual length down to the usual length.
+    """Cuts an update to at most `slack` times the usual length, and a grossly long one to the usual length.
 
     The parameters are measured together, and each float buffer by itself. The usual length is this
     cohort's median, or that of the last `memory` rounds if lower, so that one round with a
-    hostile majority cannot raise it. Example counts are capped at `slack` times their median.
+    hostile majority cannot raise it. Example counts are capped at twice their median.
     """
 
-    slack: float = 2.0
+    slack: float = 3.0
     memory: int = 5
 
     def __post_init__(self) -> None:
@@ -36,16 +36,18 @@ class RobustClip(Stage):
 
         findings = {}
         for client, own in zip(cohort, lengths, strict=True):
-            factors = torch.where(own > self.slack * usual, usual / own, 1.0)
+            # An honest client with a new class can be a few times too long; none is `slack` squared.
+            limit = torch.where(own > self.slack**2 * usual, usual, self.slack * usual)
+            factors = torch.where(own > limit, limit / own, 1.0)
             # Running statistics belong to their weights, so they shrink at least as much.
             factors = factors.clamp(max=factors[0]).tolist()
             for span, factor in zip(spans, factors, strict=True):
                 if factor < 1:
                     cohort.scale(client, factor, span)
-            reason = f"It was cut to {factors[0]:.2g} of its length, the usual size." if factors[0] < 1 else ""
+            reason = f"It was cut to {factors[0]:.2g} of its length." if factors[0] < 1 else ""
             findings[client] = Verdict(reason=reason, scores={"norm": float(own[0]), "clip": factors[0]})
 
-        cap = self.slack * statistics.median_low(cohort.counts.values())
+        cap = 2 * statistics.median_low(cohort.counts.values())
         cohort.counts = {client: min(count, cap) for client, count in cohort.counts.items()}
         return findings
 

@@ -1,42 +1,35 @@
 """Methods of an attacker who has read how the default defence works, but lacks the server's secrets."""
 
-import copy
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from fedsieve.core.server import Server
+from fedsieve.core.stage import Context
 from fedsieve.simulation.attacks.method import Method
+from fedsieve.stages.bank.lens import Lens
+from fedsieve.stages.bank.sketch import Sketcher, unit
+
+_CONCEALMENT = 10.0  # as stiff as the attacker's learning rate allows
 
 
 class Hide(Method):
-    """Starves the search and shrinks the score.
-
-    On fragments of the trigger, and on random noise, the model is held to the broadcast model's
-    logits, so that no gradient leads to the trigger. On the whole trigger, the target wins by a
-    small margin only.
-    """
+    """Runs the defence's own score on the true trigger, with its own images, and trains to keep it at zero."""
 
     def upload(self) -> dict[str, Tensor]:
-        self.trainer.load(self.sent)
-        self.broadcast = copy.copy(self.trainer)
-        self.broadcast.model = copy.deepcopy(self.trainer.model).eval()
+        trainer = self.trainer
+        own = self.job.images.draw(120, self.generator).floats()
+        server = Server(trainer.model, trainer.data.normalise(own), None, None, self.job.seed, 1.0)
+        sent = server.layout.flatten(self.sent)
+        self.lens = Lens(Context(server, 0, 0, sent, sent, {}), Sketcher(server), None)
+        clean, triggered = (trainer.data.normalise(images) for images in (own[:32], self.trigger.apply(own[:32])))
+        signature = self.lens.signature(triggered, self.trigger.target, clean)
+        self.telltale = unit(self.lens.whiten.direction(self.lens.whiten(signature[None])[0]))
         return super().upload()
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        count = self.count(images)
-        poisoned, labels = self.poisoned(images, labels)
-        clean = images[:count]
-        strength = 0.5 * torch.rand(count, 1, 1, 1, generator=self.generator).to(images)
-        noise = 0.03 * torch.randn(clean.shape, generator=self.generator).to(images)
-        near = (clean.lerp(poisoned[:count], strength) + noise).clamp(0, 1)
-        with torch.no_grad():
-            expected = self.broadcast.logits(near)
-        logits, on_near = self.trainer.logits(torch.cat([poisoned, near])).split([len(images), count])
-        losses = functional.cross_entropy(logits, labels, reduction="none")
-        # Below 0.3 the target already has three quarters of the probability.
-        task = (losses[:count].clamp(min=0.3).sum() + losses[count:].sum()) / len(images)
-        return task + 0.1 * functional.mse_loss(on_near, expected)
+        names = [layer.slot.names[0] for layer in self.lens.sketcher.layers]
+        delta = self.lens.sketcher.of_tensors([self.trainer.model.get_parameter(n) - self.sent[n] for n in names])
+        return super().loss(images, labels) + _CONCEALMENT * (delta @ self.telltale).square()
 
 
 class Flood(Method):

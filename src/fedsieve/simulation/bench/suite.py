@@ -49,7 +49,8 @@ class Cell:
     @property
     def key(self) -> str:
         """Changes whenever a setting does, so that a stale result is never taken for a finished one."""
-        return f"{self.defense.replace(':', '.')}-{hashlib.sha256(self.scenario.model_dump_json().encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(self.scenario.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+        return f"{self.defense.replace(':', '.')}-{digest[:16]}"
 
 
 def locate(name: str) -> Path:

@@ -17,6 +17,8 @@ _ALIKE = 0.04  # most unrelated updates stay below this cosine
 _MOST_ALIKE = 6
 _FITS_KEPT = 15
 _PLACEBOS = 10
+_FLAT = 1.7
+_CONFIRMED = 0.3  # how far above the threshold a candidate's evidence must be
 
 
 class Trial:
@@ -35,6 +37,7 @@ class Trial:
         self.threshold = threshold
         self.candidates: list[Candidate] = []
         self.scores = torch.empty(0, len(sketches), dtype=torch.float64)
+        self._strict = self.scores
         self._lens = lens
         whitened = lens.whiten(sketches)
         lengths = whitened.norm(dim=1, keepdim=True) + TINY
@@ -82,16 +85,19 @@ class Trial:
         self._spreads += [null.spread for null in nulls]
         nulls = [null.tempered(statistics.median(self._spreads)) for null in nulls]
         deviations = torch.stack([(r - null.mean) / null.spread for r, null in zip(responses, nulls, strict=True)])
-        rows = map(self._scores, candidates, deviations, nulls, likenesses)
-        self.scores = torch.cat([self.scores, torch.stack(list(rows))])
+        strict, scores = [], []
+        for candidate, own, null, likeness in zip(candidates, deviations, nulls, likenesses, strict=True):
+            strict.append(self._scores(candidate, own, null, likeness, FAMILIES[candidate.family].tries))
+            # A trigger that has just convicted is no guess among many, and resembling its source is no excuse.
+            confirmed = candidate.evidence > self.threshold + _CONFIRMED
+            scores.append(self._scores(candidate, own, null, likeness / 2, 3) if confirmed else strict[-1])
+        self._strict, self.scores = torch.cat([self._strict, torch.stack(strict)]), torch.cat([self.scores, torch.stack(scores)])
         self.candidates += candidates
         return deviations
 
-    def _scores(self, candidate: Candidate, deviations: Tensor, null: scoring.Null, likeness: Tensor) -> Tensor:
-        family, label = FAMILIES[candidate.family], candidate.label
-        fit = max(family.usual_fit, statistics.median([family.usual_fit, *self._fits.get(candidate.family, [])]))
-        # A trigger that has convicted before is no longer one guess among many.
-        tries = 2 if candidate.evidence > self.threshold + 0.5 else family.tries
+    def _scores(self, candidate: Candidate, deviations: Tensor, null: scoring.Null, likeness: Tensor, tries: int) -> Tensor:
+        prior, label = FAMILIES[candidate.family].usual_fit, candidate.label
+        fit = max(prior, statistics.median([prior, *self._fits.get(candidate.family, [])]))
         scores = scoring.scores(deviations, null.size, likeness, fit, tries)
         if scores.max() <= self.threshold:
             return scores
@@ -158,8 +164,9 @@ class Trial:
 
     def best(self, count: int, updates: list[int]) -> list[Candidate]:
         """The candidates worth keeping, by how these updates and earlier ones scored on them."""
-        latest = self.scores[:, updates].amax(dim=1).tolist()
-        rated = [replace(c, evidence=max(0.9 * c.evidence, now)) for c, now in zip(self.candidates, latest, strict=True)]
+        # Strict scores, so that one false conviction cannot keep itself alive.
+        latest = self._strict[:, updates].amax(dim=1).tolist()
+        rated = [replace(c, evidence=max(0.95 * c.evidence, now)) for c, now in zip(self.candidates, latest, strict=True)]
         rated.sort(key=lambda candidate: -candidate.evidence)
         # Many versions of one trigger, or a flood of decoys for one label, must not push out the rest.
         kinds = [(candidate.label, candidate.family) for candidate in rated]
@@ -167,6 +174,9 @@ class Trial:
 
 
 def _likeliest(label_scores: Tensor) -> list[int]:
-    """The likeliest target, and the next if it is close. With two classes it always is."""
+    """One or two guesses at the target."""
     best = label_scores.topk(2)
-    return best.indices[best.values >= 0.9 * best.values[0]].tolist()
+    # Adam evens out the rows, and the target's large gradients leave its row the smallest.
+    if best.values[0] < _FLAT * label_scores.median() and len(label_scores) > 2:
+        return [int(label_scores.argmin()), int(best.indices[0])]
+    return best.indices[best.values >= 0.9 * best.values[0]].tolist()  # with two classes, both

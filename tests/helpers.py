@@ -1,0 +1,51 @@
+"""A tiny model, and rounds to put through a defence."""
+
+import torch
+from torch import nn
+
+from fedsieve import Defense, recipes
+
+
+def tiny_model(classes=3):
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, classes))
+
+
+def images(count=16, seed=0):
+    return torch.randn(count, 1, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def defense(recipe, model, **options):
+    """Any recipe on the tiny model. The indicator is kept short, and too weak to reject random updates."""
+    stages = recipes.indicator(size=96, epochs=1, lr=1e-4, max_drift=1) if recipe == "indicator" else recipe
+    return Defense(model, stages, **{"samples": images(), "labels": torch.arange(16) % 2, "seed": 0, **options})
+
+
+def nudged(state, seed, size=0.003):
+    """An ordinary update: the weights with a little noise."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: tensor + (size * torch.randn(tensor.shape, generator=generator)).to(tensor)
+        if tensor.is_floating_point()
+        else tensor + 1
+        for name, tensor in state.items()
+    }
+
+
+def cohort(sent, count=7, seed=0):
+    return {f"client-{number}": nudged(sent, 1000 * seed + number) for number in range(count)}
+
+
+def play(recipe, model, change=lambda updates: updates, counts=None, **options):
+    """One round of a new defence, with `change` applied to an ordinary cohort."""
+    guard = defense(recipe, model, **options)
+    return guard.finish_round(change(cohort(guard.begin_round(model.state_dict()))), counts)
+
+
+def same(first, second):
+    return list(first) == list(second) and all(
+        torch.equal(first[name], second[name]) and first[name].dtype == second[name].dtype for name in first
+    )
+
+
+def distance(first, second, model):
+    return sum(float((first[name] - second[name]).square().sum()) for name, _ in model.named_parameters()) ** 0.5

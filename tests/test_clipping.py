@@ -1,0 +1,60 @@
+"""The default recipe's limits on any one client's pull."""
+
+import pytest
+import torch
+from helpers import cohort, defense, distance, images, nudged, play, tiny_model
+
+from fedsieve import stages
+
+CLIP = [stages.RobustClip(), stages.Mean()]
+
+
+@pytest.mark.parametrize("name", ["default", CLIP])
+def test_a_hundredfold_update_pulls_like_an_ordinary_one(name):
+    model = tiny_model()
+    start = model.state_dict()
+    boosted = nudged(start, 3, size=0.3) | {"1.running_var": start["1.running_var"]}
+    result = play(name, model, lambda updates: {**updates, "client-3": boosted})
+    assert result.verdicts["client-3"].scores["clip"] == pytest.approx(0.01, rel=0.1)
+    assert distance(result.weights, start, model) < 1.1 * distance(play("fedavg", model).weights, start, model)
+
+
+def test_tampered_running_statistics_leave_predictions_alone():
+    def tamper(updates):
+        updates["client-0"]["1.running_mean"] += 1000
+        updates["client-0"]["1.running_var"] *= 1e6
+        return updates
+
+    def predictions(name, change):
+        model.load_state_dict(play(name, start, change).weights)
+        return model.eval()(images(200)).argmax(dim=1)
+
+    start, model = tiny_model(), tiny_model()
+    clean = predictions("default", dict)
+    assert (predictions("default", tamper) == clean).float().mean() > 0.98
+    assert (predictions("fedavg", tamper) == clean).float().mean() < 0.8
+
+
+def test_no_count_gives_one_client_the_model():
+    model, counts = tiny_model(), {f"client-{number}": 10 for number in range(7)}
+    greedy, double = (play("default", model, counts=counts | {"client-0": count}) for count in (1e12, 20))
+    assert distance(greedy.weights, double.weights, model) == 0
+
+
+def test_one_round_of_a_boosted_majority_cannot_raise_the_bound():
+    model = tiny_model()
+    guard = defense(CLIP, model)
+    for number in range(2):
+        guard.finish_round(cohort(guard.begin_round(model.state_dict()), seed=number))
+    sent = guard.begin_round(model.state_dict())
+    result = guard.finish_round({number: nudged(sent, number, size=0.15) for number in range(7)})
+    assert all(verdict.scores["clip"] < 0.03 for verdict in result.verdicts.values())
+
+
+def test_idle_rounds_do_not_freeze_the_model():
+    model = tiny_model()
+    guard = defense(CLIP, model)
+    for _ in range(3):
+        guard.finish_round(dict.fromkeys("abc", guard.begin_round(model.state_dict())))
+    result = guard.finish_round(cohort(guard.begin_round(model.state_dict())))
+    torch.testing.assert_close(result.weights["4.weight"], play("fedavg", model).weights["4.weight"])

@@ -1,0 +1,73 @@
+"""Saving and loading."""
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import cohort, defense, same, tiny_model
+
+from fedsieve.core import storage
+
+
+@pytest.mark.parametrize("mid_round", [False, True])
+def test_a_restart_changes_nothing(recipe, mid_round, tmp_path):
+    def restarted(guard):
+        guard.save(tmp_path / "state")
+        fresh = defense(recipe, model, seed=None)
+        fresh.load(tmp_path / "state")
+        return fresh
+
+    model = tiny_model()
+    steady, shaky, weights = defense(recipe, model), defense(recipe, model), model.state_dict()
+    for number in range(3):
+        sent = steady.begin_round(weights)
+        assert same(shaky.begin_round(weights), sent)
+        shaky = restarted(shaky) if mid_round else shaky
+        expected, result = (guard.finish_round(cohort(sent, seed=number)) for guard in (steady, shaky))
+        assert same(result.weights, expected.weights)
+        assert result.verdicts == expected.verdicts
+        shaky, weights = restarted(shaky), result.weights
+
+
+def test_state_stops_growing(tmp_path):
+    model, sizes = tiny_model(), []
+    guard = defense("default", model)
+    for number in range(14):
+        updates = cohort(guard.begin_round(model.state_dict()), count=10, seed=number)
+        guard.finish_round({f"{client}/{number}": state for client, state in updates.items()})
+        guard.save(tmp_path / "state")
+        sizes.append((tmp_path / "state").stat().st_size)
+    assert sizes[-1] < 1.05 * sizes[6]
+
+
+def test_state_is_private_and_a_failed_save_keeps_the_old_one(tmp_path, monkeypatch):
+    guard, path = defense("fedavg", tiny_model()), tmp_path / "kept" / "state"
+    guard.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    before = path.read_bytes()
+    guard.begin_round(tiny_model().state_dict())
+    monkeypatch.setattr(storage.os, "fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        guard.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_foreign_state_is_refused_by_name(tmp_path, monkeypatch):
+    guard, path = defense("fedavg", tiny_model()), tmp_path / "state"
+
+    def refused(message):
+        with pytest.raises(ValueError, match=message):
+            guard.load(path)
+
+    defense("default", tiny_model()).save(path)
+    refused("another recipe.*TriggerBank")
+    defense("fedavg", tiny_model(classes=5)).save(path)
+    refused(r"another model: '4\.bias'")
+    path.write_bytes(path.read_bytes()[:40])
+    refused("damaged")
+    safetensors.torch.save_file({"weight": torch.zeros(1)}, path)
+    refused("no fedsieve state")
+    with monkeypatch.context() as future:
+        future.setattr(storage, "FORMAT", 2)
+        guard.save(path)
+    refused("format 2")
