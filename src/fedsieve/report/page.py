@@ -24,7 +24,9 @@ def write(folder: Path) -> Path:
     rounds = [json.loads(line) for line in (folder / "rounds.jsonl").read_bytes().splitlines()]
 
     attack = settings["attack"]
-    window = (max(1, attack["start"]), min(attack["stop"] or settings["rounds"], settings["rounds"])) if attack else None
+    window = (
+        (max(1, attack["start"]), min(attack["stop"] or settings["rounds"], settings["rounds"])) if attack else None
+    )
     titles = {"accuracy": "Accuracy", "asr": "Attack success rate"} if attack else {"accuracy": "Accuracy"}
     with np.load(folder / "triggers.npz") as pictures:
         named = [(*name.rpartition("/")[::2], figures.trigger(picture)) for name, picture in pictures.items()]

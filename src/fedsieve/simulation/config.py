@@ -55,6 +55,7 @@ class Section(pydantic.BaseModel):
 class Data(Section):
     source: Source = catalog.EMBEDDED
     augment: Literal["none", "crop", "crop-flip"] = "none"
+    size: Annotated[int, Field(ge=8, le=512)] | None = None
     train_images: PositiveInt | None = None
     test_images: PositiveInt | None = None
 

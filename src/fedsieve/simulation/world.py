@@ -8,7 +8,7 @@ from fedsieve.simulation import catalog
 from fedsieve.simulation.attacks.trigger import Trigger
 from fedsieve.simulation.config import Backdoor, Scenario
 from fedsieve.simulation.data import sources, split
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.dataset import Dataset, Images
 from fedsieve.simulation.training import Job, Trainer
 
 OOD_IMAGES = 800
@@ -27,6 +27,8 @@ class World:
         self.scenario = scenario
         self.device = _device(scenario.device)
         self.data = sources.load(scenario.data.source, self.device)
+        if size := scenario.data.size:
+            self.data = Dataset(self.data.train.resized(size), self.data.test.resized(size), self.data.classes)
         self._check_labels()
         self.test = self.data.test.draw(scenario.data.test_images, self.generator("test"))
         self.trainer = Trainer(self._model(), self.data, scenario.data.augment, scenario.precision)

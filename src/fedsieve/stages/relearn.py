@@ -49,7 +49,11 @@ class Relearn(Stage):
         # The steps' size is not tuned to this model, so the accepted updates set the scale.
         limit = _REACH * max(cohort.norm(client) for client in cohort if client not in rejected)
         relearnt = context.sent.lerp(relearnt, min(1.0, limit / (float((relearnt - context.sent).norm()) + 1e-30)))
-        note = f"In its place the server relearnt labels {rare.nonzero().flatten().tolist()}, which accepted updates lack."
+        note = (
+            f"In its place the server relearnt labels {rare.nonzero().flatten().tolist()}, which accepted updates lack."
+        )
         for client in rejected:
             cohort.replace(client, relearnt)
-        return {c: replace(verdicts[c], decision=Decision.REPAIRED, reason=f"{verdicts[c].reason} {note}") for c in rejected}
+        return {
+            c: replace(verdicts[c], decision=Decision.REPAIRED, reason=f"{verdicts[c].reason} {note}") for c in rejected
+        }

@@ -51,14 +51,19 @@ class A3FL(TunedPatch):
     def tune(self, trainer: Trainer, weights: Weights, job: Job) -> None:
         brief = replace(job, settings=job.settings.model_copy(update={"epochs": 5, "lr": 0.01}))
         hardened = trainer.fit(weights, brief, lambda images, labels: trainer.cross_entropy(self.apply(images), labels))
-        ends = [torch.cat([model[name].flatten() for name, _ in trainer.model.named_parameters()]) for model in (weights, hardened)]
+        ends = [
+            torch.cat([model[name].flatten() for name, _ in trainer.model.named_parameters()])
+            for model in (weights, hardened)
+        ]
         weight = 0.01 * functional.cosine_similarity(ends[0], ends[1], dim=0)
 
         def loss(triggered: Tensor) -> Tensor:
             return _towards(trainer, triggered, self.target)
 
         for images in _batches(trainer, job):
-            self.descend(self.slope(trainer, weights, loss, images) + weight * self.slope(trainer, hardened, loss, images))
+            self.descend(
+                self.slope(trainer, weights, loss, images) + weight * self.slope(trainer, hardened, loss, images)
+            )
 
 
 class Mirage(TunedPatch):

@@ -28,6 +28,7 @@ class Entry(config.Section):
 
 class Suite(config.Section):
     summary: str = ""
+    extends: str | None = None
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = Field(default_factory=lambda: [0])
     base: Settings = Field(default_factory=dict)
     presets: dict[str, Settings] = Field(default_factory=dict)
@@ -63,7 +64,16 @@ def locate(name: str) -> Path:
 
 
 def read(path: Path) -> Suite:
-    return config.parse(Suite, config.read_toml(path))
+    """The suite in a file. One that extends a built-in suite can `use` its presets and its scenarios."""
+    suite = config.parse(Suite, config.read_toml(path))
+    if suite.extends is None:
+        return suite
+    if suite.extends not in BUILT_IN:
+        raise ValueError(f"extends: {unknown('built-in suite', suite.extends, BUILT_IN)}")
+    parent = read(BUILT_IN[suite.extends])
+    inherited = {name: _variants(parent, name, entry)[0][1] for name, entry in parent.scenarios.items()}
+    presets = {**parent.presets, **inherited, **suite.presets}
+    return suite.model_copy(update={"base": _merged(parent.base, suite.base), "presets": presets})
 
 
 def cells(suite: Suite, folder: Path, seeds: Sequence[int] = (), only: Sequence[str] = ()) -> list[Cell]:
@@ -82,7 +92,9 @@ def cells(suite: Suite, folder: Path, seeds: Sequence[int] = (), only: Sequence[
                 raise ValueError(f"In scenario {label!r}: {error}") from None
             for defense in scenario.defenses:
                 options = {defense: scenario.options[defense]} if defense in scenario.options else {}
-                found.append(Cell(label, entry.group, scenario.model_copy(update={"defenses": [defense], "options": options})))
+                found.append(
+                    Cell(label, entry.group, scenario.model_copy(update={"defenses": [defense], "options": options}))
+                )
     return found
 
 

@@ -37,6 +37,12 @@ class Images:
         """Up to `count` of the images, in random order."""
         return self[torch.randperm(len(self), generator=generator)[:count]]
 
+    def resized(self, size: int) -> "Images":
+        """The images at `size` pixels a side."""
+        batches = (self[start : start + 256].floats() for start in range(0, len(self), 256))
+        parts = (functional.interpolate(batch, size, mode="bilinear", antialias=True) for batch in batches)
+        return Images(torch.cat([(255 * part).round().byte().permute(0, 2, 3, 1) for part in parts]), self.labels)
+
     def augmented(self, kind: str, generator: torch.Generator) -> "Images":
         """A random shift of up to an eighth of each image, and for "crop-flip" a random mirroring."""
         if kind == "none":

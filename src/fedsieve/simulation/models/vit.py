@@ -17,7 +17,10 @@ class VisionTransformer(nn.Module):
         self.embed = nn.Conv2d(channels, size, patch, patch)
         self.position = nn.Parameter(0.02 * torch.randn(16, size))
         self.blocks = nn.Sequential(
-            *(nn.TransformerEncoderLayer(size, 4, 2 * size, 0.0, batch_first=True, norm_first=True) for _ in range(depth))
+            *(
+                nn.TransformerEncoderLayer(size, 4, 2 * size, 0.0, batch_first=True, norm_first=True)
+                for _ in range(depth)
+            )
         )
         self.norm = nn.LayerNorm(size)
         self.head = nn.Linear(size, classes)

@@ -52,7 +52,9 @@ class Lens:
         """Steps towards random labels on the server's images: what any clean update is made of."""
         batches = self._searching[:_OWN_IMAGES].split(4)
         signs = (torch.randn(len(batch), self._classes, generator=self.generator).to(batch) for batch in batches)
-        return unit(torch.stack([self.sketcher.of_tensors(self._gradients(*pair)) for pair in zip(batches, signs, strict=True)]))
+        return unit(
+            torch.stack([self.sketcher.of_tensors(self._gradients(*pair)) for pair in zip(batches, signs, strict=True)])
+        )
 
     def draw(self, count: int) -> Tensor:
         """A batch to search on."""

@@ -44,7 +44,9 @@ class Null:
 
     def tempered(self, usual_spread: float) -> "Null":
         """A spread from few updates is often too small by chance, so draw a small one towards the usual."""
-        variance = (self.size * self.spread**2 + _BORROWED * max(usual_spread, self.spread) ** 2) / (self.size + _BORROWED)
+        variance = (self.size * self.spread**2 + _BORROWED * max(usual_spread, self.spread) ** 2) / (
+            self.size + _BORROWED
+        )
         return Null(self.mean, variance**0.5, self.size + _BORROWED)
 
 

@@ -65,7 +65,9 @@ def search(lens: Lens, candidate: Candidate, target: Tensor) -> Candidate:
             explained = unit(lens.whiten(lens.signature(candidate.apply(lens, images), label, images)[None])[0])
             lens.aim(target - 1.5 * (target @ explained) * explained)
         offset_slope, mix_slope = _slopes(lens, candidate, images)
-        offset_pace = offset_pace / 2 + _direction(sum(_direction(_at(offset_slope * weighting, g)) for g in family.grids))
+        offset_pace = offset_pace / 2 + _direction(
+            sum(_direction(_at(offset_slope * weighting, g)) for g in family.grids)
+        )
         energy = energy + _direction(offset_pace).square()
         if family.locate and step == family.locate:
             spot = _strongest_spot(energy)

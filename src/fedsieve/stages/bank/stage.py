@@ -19,6 +19,7 @@ from fedsieve.stages.bank.trial import Trial
 _CALIBRATED = 25  # trusted updates
 _FLAGGED_KEPT = 8
 _FEWEST_SAMPLES = 8
+_BEYOND_DOUBT = 3.5
 
 Entry = dict[str, Any]
 
@@ -58,21 +59,19 @@ class TriggerBank(Stage):
         trusted = torch.tensor([not entry["flagged"] for entry in entries], dtype=torch.bool)
         if trusted.sum() < _CALIBRATED:
             context.calibrating = True
-            context.notes.append(f"The trigger bank is calibrating, with {int(trusted.sum())} of {_CALIBRATED} updates.")
+            context.notes.append(
+                f"The trigger bank is calibrating, with {int(trusted.sum())} of {_CALIBRATED} updates."
+            )
         if not positions or trusted.sum() <= scoring.FEWEST:
             return {}
 
         sketches = torch.stack([entry["sketch"] for entry in entries]).to(context.sent)
         current, threshold = sorted(positions.values()), scoring.threshold(self.false_alarm_rate)
         known = [Candidate(**stored) for stored in context.state.get("bank", [])]
-        if self.own_view and context.round % (2 if context.round <= 8 else 8) == 0:
-            # If most clients attack, their trigger is whitened away as usual. This view only proposes.
+        if self.own_view and context.round % (2 if context.round <= 8 else 4) == 0:
             view = Trial(Lens(context, sketcher, None), sketches, trusted, {}, threshold)
-            view.look_for_spots(current)
-            view.pursue(current)
-            if 4 * view.flagged.sum() >= trusted.sum() and (trusted & ~view.flagged).sum() > scoring.FEWEST:
-                trusted &= ~view.flagged
-                known += view.best(2, current)
+            trusted, proposed = _second_opinion(view, current, trusted)
+            known += proposed
 
         lens = Lens(context, sketcher, sketches[trusted])
         trial = Trial(lens, sketches, trusted, context.state.setdefault("fits", {}), threshold)
@@ -108,6 +107,21 @@ class TriggerBank(Stage):
                 share = context.server.lr * cohort.counts[client] / total
                 entry["pull"] = (share * cohort.delta(client)[parameters]).bfloat16()
         return weights
+
+
+def _second_opinion(view: Trial, current: list[int], trusted: Tensor) -> tuple[Tensor, list[Candidate]]:
+    """The updates still fit to whiten by, and candidates to try, from a trial that no client has shaped.
+
+    Attackers who were missed make their trigger look usual, and are missed again. This view breaks
+    that circle, but it errs more often, so it convicts nobody.
+    """
+    view.look_for_spots(current)
+    view.pursue(current)
+    widespread = 4 * view.flagged.sum() >= trusted.sum()
+    suspect = view.flagged if widespread else (view.scores > view.threshold + _BEYOND_DOUBT).any(dim=0)
+    if not suspect.any() or (trusted & ~suspect).sum() <= scoring.FEWEST:
+        return trusted, []
+    return trusted & ~suspect, view.best(2, current)
 
 
 def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:

@@ -33,7 +33,9 @@ class Trial:
         scores: For each of `candidates`, a score for each update.
     """
 
-    def __init__(self, lens: Lens, sketches: Tensor, trusted: Tensor, fits: dict[str, list[float]], threshold: float) -> None:
+    def __init__(
+        self, lens: Lens, sketches: Tensor, trusted: Tensor, fits: dict[str, list[float]], threshold: float
+    ) -> None:
         self.threshold = threshold
         self.candidates: list[Candidate] = []
         self.scores = torch.empty(0, len(sketches), dtype=torch.float64)
@@ -91,11 +93,16 @@ class Trial:
             # A trigger that has just convicted is no guess among many, and resembling its source is no excuse.
             confirmed = candidate.evidence > self.threshold + _CONFIRMED
             scores.append(self._scores(candidate, own, null, likeness / 2, 3) if confirmed else strict[-1])
-        self._strict, self.scores = torch.cat([self._strict, torch.stack(strict)]), torch.cat([self.scores, torch.stack(scores)])
+        self._strict, self.scores = (
+            torch.cat([self._strict, torch.stack(strict)]),
+            torch.cat([self.scores, torch.stack(scores)]),
+        )
         self.candidates += candidates
         return deviations
 
-    def _scores(self, candidate: Candidate, deviations: Tensor, null: scoring.Null, likeness: Tensor, tries: int) -> Tensor:
+    def _scores(
+        self, candidate: Candidate, deviations: Tensor, null: scoring.Null, likeness: Tensor, tries: int
+    ) -> Tensor:
         prior, label = FAMILIES[candidate.family].usual_fit, candidate.label
         fit = max(prior, statistics.median([prior, *self._fits.get(candidate.family, [])]))
         scores = scoring.scores(deviations, null.size, likeness, fit, tries)
@@ -166,7 +173,9 @@ class Trial:
         """The candidates worth keeping, by how these updates and earlier ones scored on them."""
         # Strict scores, so that one false conviction cannot keep itself alive.
         latest = self._strict[:, updates].amax(dim=1).tolist()
-        rated = [replace(c, evidence=max(0.95 * c.evidence, now)) for c, now in zip(self.candidates, latest, strict=True)]
+        rated = [
+            replace(c, evidence=max(0.95 * c.evidence, now)) for c, now in zip(self.candidates, latest, strict=True)
+        ]
         rated.sort(key=lambda candidate: -candidate.evidence)
         # Many versions of one trigger, or a flood of decoys for one label, must not push out the rest.
         kinds = [(candidate.label, candidate.family) for candidate in rated]

@@ -18,7 +18,9 @@ def _lift(model: Replica, images: Tensor, stamp: Stamp) -> Tensor:
     return change[stamp.label] - change.mean()
 
 
-def prune(context: Context, weights: Tensor, images: Tensor, stamp: Stamp, to_zero: bool) -> tuple[Tensor, float] | None:
+def prune(
+    context: Context, weights: Tensor, images: Tensor, stamp: Stamp, to_zero: bool
+) -> tuple[Tensor, float] | None:
     """The model with the fewest weights cut that disarms the stamp, and their share of each layer.
 
     Weights are ranked by how differently they act on stamped and on clean images. None means that
@@ -31,7 +33,10 @@ def prune(context: Context, weights: Tensor, images: Tensor, stamp: Stamp, to_ze
         lift = _lift(model, images, stamp)
         slopes = torch.autograd.grad(lift, model.parameters, materialize_grads=True)
     allowed = usual_lift + _LEFT * (float(lift.detach()) - usual_lift)
-    ranked = [slope.abs().flatten().argsort(descending=True) + slot.span.start for slope, slot in zip(slopes, layout.moving, strict=False)]
+    ranked = [
+        slope.abs().flatten().argsort(descending=True) + slot.span.start
+        for slope, slot in zip(slopes, layout.moving, strict=False)
+    ]
 
     for share in _SHARES:
         cut = torch.cat([order[: round(share * len(order))] for order in ranked])

@@ -75,8 +75,12 @@ class DeTrigger(Stage):
             findings[client] = Verdict(scores={**scores[client], "transfer": gain})
             if gain >= self.success / 2:
                 context.state["flagged"][repr(client)] = vars(stamp)
-                reason = f"A patch turns {gain:.0%} more of the server's images to label {stamp.label} than in other models."
-                findings[client] = Verdict(Decision.REJECTED, reason, findings[client].scores, stamp.label, extractor.picture(stamp))
+                reason = (
+                    f"A patch turns {gain:.0%} more of the server's images to label {stamp.label} than in other models."
+                )
+                findings[client] = Verdict(
+                    Decision.REJECTED, reason, findings[client].scores, stamp.label, extractor.picture(stamp)
+                )
         best = gains.clamp(min=0).square().sum(dim=0).argsort(descending=True, stable=True)[: self.memory]
         context.state["verified"] = [vars(verified[position]) for position in best]
         return findings
