@@ -51,6 +51,12 @@ def test_one_round_of_a_boosted_majority_cannot_raise_the_bound():
     assert all(verdict.scores["clip"] < 0.03 for verdict in result.verdicts.values())
 
 
+def test_an_idle_majority_does_not_cut_the_others():
+    model = tiny_model()
+    result = play(CLIP, model, lambda updates: updates | dict.fromkeys(range(9), model.state_dict()))
+    assert result.verdicts["client-0"].scores["clip"] == 1
+
+
 def test_idle_rounds_do_not_freeze_the_model():
     model = tiny_model()
     guard = defense(CLIP, model)

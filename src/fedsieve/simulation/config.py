@@ -10,7 +10,6 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 from fedsieve.core.names import unknown
 from fedsieve.simulation import catalog
 
-
 DEMO = Path(__file__).with_name("demo.toml")
 
 

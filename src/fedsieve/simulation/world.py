@@ -57,7 +57,7 @@ class World:
 
     def server_images(self) -> dict[str, Tensor]:
         """The `samples`, `labels` and `ood` of a defence."""
-        held = {}
+        held: dict[str, Tensor] = {}
         if len(self.samples):
             held.update(samples=self.data.normalise(self.samples.floats()), labels=self.samples.labels)
         if source := self.scenario.server.ood:

@@ -38,9 +38,9 @@ class RobustClip(Stage):
         for client, own in zip(cohort, lengths, strict=True):
             # An honest client with a new class can be a few times too long; none is `slack` squared.
             limit = torch.where(own > self.slack**2 * usual, usual, self.slack * usual)
-            factors = torch.where(own > limit, limit / own, 1.0)
+            cuts = torch.where(own > limit, limit / own, 1.0)
             # Running statistics belong to their weights, so they shrink at least as much.
-            factors = factors.clamp(max=factors[0]).tolist()
+            factors = cuts.clamp(max=cuts[0]).tolist()
             for span, factor in zip(spans, factors, strict=True):
                 if factor < 1:
                     cohort.scale(client, factor, span)
@@ -52,9 +52,10 @@ class RobustClip(Stage):
         return findings
 
     def _usual(self, context: Context, lengths: Tensor) -> Tensor:
-        now = lengths.quantile(0.5, dim=0)
+        # Idle clients and rounds say nothing about length, and would freeze the model.
+        active = lengths[lengths[:, 0] > 0]
+        now = (active if len(active) >= 3 else lengths).quantile(0.5, dim=0)
         medians = context.state.setdefault("medians", [])
-        # Idle rounds say nothing about length, and would freeze the model in later ones.
         medians.append(now.where(now > 0, torch.nan))
         del medians[: -self.memory]
         return torch.fmin(now, torch.stack(medians).nanmedian(dim=0).values)

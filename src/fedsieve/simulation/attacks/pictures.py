@@ -43,8 +43,8 @@ class EdgeCase(Pictures):
 
     def setup(self) -> None:
         rare = sources.load(str(self.backdoor.images), self.device)
-        self.train, test = (self.data.conform(part.floats()) for part in (rare.train, rare.test))
-        unseen = torch.cdist(test.flatten(1), self.train.flatten(1), p=torch.inf).amin(dim=1) > 0
+        seen = {image.tobytes() for image in rare.train.pixels.cpu().numpy()}
+        unseen = torch.tensor([image.tobytes() not in seen for image in rare.test.pixels.cpu().numpy()])
         if not unseen.any():
             raise ValueError(f"attack.images: every test image of {self.backdoor.images} is also a training image.")
-        self.test = test[unseen]
+        self.train, self.test = (self.data.conform(part.floats()) for part in (rare.train, rare.test[unseen]))

@@ -106,7 +106,7 @@ def _variants(suite: Suite, name: str, entry: Entry) -> list[tuple[str, Settings
     for values in itertools.product(*entry.grid.values()):
         point = dict(zip(entry.grid, values, strict=True))
         label = " ".join([name, *(f"{path.rpartition('.')[2]}={value}" for path, value in point.items())])
-        variants.append((label, functools.reduce(_merged, [*layers, *map(_nested, point.items())], {})))
+        variants.append((label, functools.reduce(_merged, [*layers, *map(_nested, point.items())])))
     return variants
 
 

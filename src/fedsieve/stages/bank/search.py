@@ -14,6 +14,8 @@ from fedsieve.stages.bank.candidate import Candidate
 from fedsieve.stages.bank.lens import Lens
 from fedsieve.stages.bank.sketch import TINY, unit
 
+_DISCOUNT = 1.5  # 1 would be the exact gradient of the cosine; more keeps the search from stalling
+
 
 @dataclass(frozen=True)
 class Family:
@@ -63,11 +65,10 @@ def search(lens: Lens, candidate: Candidate, target: Tensor) -> Candidate:
         images = lens.draw(family.images)
         if family.pursue and (step % 2 == 0) and (step or start):
             explained = unit(lens.whiten(lens.signature(candidate.apply(lens, images), label, images)[None])[0])
-            lens.aim(target - 1.5 * (target @ explained) * explained)
+            lens.aim(target - _DISCOUNT * (target @ explained) * explained)
         offset_slope, mix_slope = _slopes(lens, candidate, images)
-        offset_pace = offset_pace / 2 + _direction(
-            sum(_direction(_at(offset_slope * weighting, g)) for g in family.grids)
-        )
+        finest, *coarser = (_direction(_at(offset_slope * weighting, grid)) for grid in family.grids)
+        offset_pace = offset_pace / 2 + _direction(sum(coarser, finest))
         energy = energy + _direction(offset_pace).square()
         if family.locate and step == family.locate:
             spot = _strongest_spot(energy)

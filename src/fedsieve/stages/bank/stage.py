@@ -93,8 +93,8 @@ class TriggerBank(Stage):
             if flagged and "pull" in entry:
                 owed.append(entry.pop("pull"))
                 context.notes.append(f"The update of client {entry['client']} in round {entry['round']} is undone.")
-        flagged = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
-        context.state["updates"] = flagged + [entry for entry in entries if not entry["flagged"]][-self.memory :]
+        convicted = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
+        context.state["updates"] = convicted + [entry for entry in entries if not entry["flagged"]][-self.memory :]
 
     def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
         parameters = context.server.layout.parameters

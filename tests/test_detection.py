@@ -1,0 +1,103 @@
+"""The detectors on real images, in closed loop."""
+
+import pytest
+import torch
+
+from fedsieve import Defense, recipes
+from fedsieve.simulation import config, metrics, warmup
+from fedsieve.simulation.attacks.adversary import Adversary
+from fedsieve.simulation.world import World
+
+TARGET = 1
+SCENARIO = {
+    "seed": 7,
+    "model": {"name": "bn-cnn"},
+    "data": {"train_images": 4000, "test_images": 400},
+    "federation": {"clients": 40, "alpha": 1.0},
+    "training": {"epochs": 1, "batch_size": 16, "lr": 0.02},
+    "warmup": {"epochs": 2},
+    "attack": {"trigger": "patch", "target": TARGET, "style": "honest", "epochs": 5, "poison": 0.4},
+    "precision": "float32",
+}
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    world = World(config.parse(config.Scenario, SCENARIO))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDSIEVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        world.start = warmup.starting_weights(world)
+    return world
+
+
+def results(world, recipe, attackers_by_round, size=10, name=str):
+    """Each round's result, with the ASR and accuracy after it. The first clients of a cohort attack."""
+    adversary, weights = Adversary(world, world.scenario.attack), world.start
+    defense = Defense(world.trainer.model, recipe, **world.server_images(), seed=0)
+    for number, attackers in enumerate(attackers_by_round, 1):
+        sent = defense.begin_round(weights)
+        updates = {
+            name(place): adversary.upload(sent, adversary.job(client, number), 0)
+            if place < attackers
+            else world.trainer.fit(sent, world.job(client, number))
+            for place, client in enumerate(world.cohort(number)[:size])
+        }
+        result = defense.finish_round(updates)
+        weights = result.weights
+        yield result, metrics.evaluate(world, weights, adversary.triggers)
+
+
+def flagged(result):
+    return [client for client, verdict in result.verdicts.items() if verdict.decision != "accepted"]
+
+
+def in_the_corner(trigger):
+    return trigger[:, -7:, -7:].square().sum() > 0.6 * trigger.square().sum()
+
+
+def test_undefended_the_attack_works(world):
+    *_, (_, measures) = results(world, "fedavg", [3, 3, 3, 3])
+    assert measures["asr"] > 0.5
+
+
+def test_the_default_calibrates_then_rejects_attackers_and_shows_their_trigger(world):
+    played = list(results(world, "default", [0, 0, 0, 3, 3]))
+    assert [result.calibrating for result, _ in played] == [True, True, False, False, False]
+    assert [flagged(result) for result, _ in played] == [[], [], [], ["0", "1", "2"], ["0", "1", "2"]]
+    result, measures = played[-1]
+    verdict = result.verdicts["0"]
+    assert (verdict.target_label, verdict.trigger.shape) == (TARGET, (1, 28, 28))
+    assert in_the_corner(verdict.trigger)
+    assert f"label {TARGET}" in verdict.reason
+    assert measures["asr"] < 0.05
+
+
+def test_the_default_sees_past_a_majority_from_the_first_round_and_undoes_it(world):
+    played = list(results(world, "default", [6, 6, 6]))
+    caught = set(flagged(played[-1][0]))
+    assert len(caught) >= 4
+    assert caught <= set("012345")
+    assert any("round 1 is undone" in note for result, _ in played for note in result.notes)
+    assert played[-1][1]["asr"] < 0.1
+
+
+def test_the_defaults_scores_do_not_depend_on_ids(world):
+    plain, _ = next(results(world, "default", [2]))
+    renamed, _ = next(results(world, "default", [2], name=lambda place: 2**64 - 1 - place))
+    assert list(plain.verdicts.values()) == list(renamed.verdicts.values())[::-1]
+
+
+def test_detrigger_finds_the_patch_and_prunes_it_out(world):
+    *_, (result, measures) = results(world, "detrigger", [2, 2, 2], size=6)
+    assert flagged(result) == ["0", "1"]
+    verdict = result.verdicts["0"]
+    assert (verdict.decision, verdict.target_label) == ("repaired", TARGET)
+    assert in_the_corner(verdict.trigger)
+    assert measures["asr"] < 0.1
+    assert measures["accuracy"] > 0.65
+
+
+def test_detrigger_can_zero_weights_as_the_paper_does(world):
+    (kept, _), (zeroed, _) = (next(results(world, recipes.detrigger(to_zero=z), [1], size=3)) for z in (False, True))
+    assert flagged(zeroed) == flagged(kept) == ["0"]
+    assert not torch.equal(kept.weights["0.weight"], zeroed.weights["0.weight"])
