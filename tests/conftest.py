@@ -1,8 +1,13 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 
 from fedsieve.recipes import RECIPES
+
+# Before any test imports Flower, which would otherwise report to its makers.
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 
 @pytest.fixture(autouse=True)

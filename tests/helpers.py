@@ -14,9 +14,19 @@ def images(count=16, seed=0):
     return torch.randn(count, 1, 8, 8, generator=torch.Generator().manual_seed(seed))
 
 
+# Small budgets for the costly recipes. This indicator is also too weak to reject random updates.
+_INDICATOR = recipes.indicator(size=96, epochs=1, lr=1e-4, max_drift=1)
+QUICK = {
+    "indicator": _INDICATOR,
+    "indicator-flame": [_INDICATOR[0], *recipes.indicator_flame()[1:]],
+    "deepsight": recipes.deepsight(noise_images=16),
+    "neural-cleanse": recipes.neural_cleanse(passes=1),
+    "tabor": recipes.tabor(passes=1),
+}
+
+
 def defense(recipe, model, **options):
-    """Any recipe on the tiny model. The indicator is kept short, and too weak to reject random updates."""
-    stages = recipes.indicator(size=96, epochs=1, lr=1e-4, max_drift=1) if recipe == "indicator" else recipe
+    stages = QUICK.get(recipe, recipe) if isinstance(recipe, str) else recipe
     return Defense(model, stages, **{"samples": images(), "labels": torch.arange(16) % 2, "seed": 0, **options})
 
 

@@ -122,9 +122,7 @@ def test_triggers_change_their_pixels_only(settings, name, pixels):
 )
 def test_each_attack_plants_its_backdoor(settings, attack):
     attack = {"style": "honest", "epochs": 25, "poison": 0.3, **attack}
-    world = world_of(
-        settings, rounds=1, model={"name": "bn-cnn"}, federation={"per_round": 1}, attack=attack
-    )
+    world = world_of(settings, rounds=1, model={"name": "bn-cnn"}, federation={"per_round": 1}, attack=attack)
     result = summary(world)
     assert result["asr"] > 0.7
     assert result["accuracy"] > 0.7

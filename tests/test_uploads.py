@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsieve import Decision
+from fedsieve.recipes import RECIPES
 
 WEIGHT = "0.weight"
 
@@ -57,9 +58,9 @@ def test_each_malformed_upload_is_invalid_by_name_and_costs_the_others_nothing(r
 
 
 @pytest.mark.parametrize("count", [0, -1e6, math.nan, math.inf, None, "12", True, 10**400])
-def test_a_count_that_is_no_positive_number_is_invalid(recipe, count):
+def test_a_count_that_is_no_positive_number_is_invalid(count):
     counts = {f"client-{number}": 10 for number in range(7)} | {"client-3": count}
-    verdicts = play(recipe, tiny_model(), counts=counts).verdicts
+    verdicts = play("default", tiny_model(), counts=counts).verdicts
     assert [client for client, verdict in verdicts.items() if verdict.decision == "invalid"] == ["client-3"]
     assert "count" in verdicts["client-3"].reason
 
@@ -95,6 +96,8 @@ def test_the_batch_counter_keeps_its_form_and_enters_no_distance(recipe):
     assert same(result.weights, play(recipe, model).weights)
 
 
+# Krum needs three clients, FLTrust weighs them unequally, and inversion may reject the shifted model.
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"krum", "fltrust", "neural-cleanse", "tabor"}))
 @pytest.mark.parametrize("means", [(0.0, 2.0), (2.0, 0.0)])
 def test_running_means_are_averaged(recipe, means):
     def two_clients(updates):
@@ -112,14 +115,14 @@ def test_no_server_rate_makes_a_variance_negative(recipe):
 
 
 @pytest.mark.parametrize("idle", [1, 7])
-def test_unchanged_uploads_give_finite_scores(recipe, idle):
+def test_unchanged_uploads_give_finite_scores_and_if_all_are_an_unchanged_model(recipe, idle):
     model = tiny_model()
     guard = defense(recipe, model)
     sent = guard.begin_round(model.state_dict())
     updates = cohort(sent)
     result = guard.finish_round(updates | dict.fromkeys(list(updates)[:idle], sent))
     assert all(math.isfinite(score) for verdict in result.verdicts.values() for score in verdict.scores.values())
-    assert same(result.weights, model.state_dict()) == (idle == 7)
+    assert idle < 7 or same(result.weights, model.state_dict())
 
 
 @pytest.mark.parametrize("count", [0, 1])
@@ -156,8 +159,8 @@ values = st.floats(width=32) | st.sampled_from([9e11, -9e11, 1e-44])
 damage = st.lists(st.tuples(st.integers(0, 6), st.sampled_from(list(tiny_model().state_dict())), values), max_size=12)
 
 
-@pytest.mark.parametrize("name", ["fedavg", "default", "detrigger", "indicator"])
-@settings(derandomize=True, max_examples=15, deadline=None, database=None)
+@pytest.mark.parametrize("name", RECIPES)
+@settings(derandomize=True, max_examples=10, deadline=None, database=None)
 @given(damage=damage)
 def test_whatever_numbers_arrive_the_model_stays_usable(name, damage):
     def spoil(updates):

@@ -53,8 +53,83 @@ def detrigger(
     return [stages.DeTrigger(temperature, refinements, success, memory, to_zero), stages.Mean()]
 
 
+def indicator_flame(*, noise: float = 0.001) -> list[Stage]:
+    """FLAME with the indicator in place of its clustering."""
+    return [stages.Indicator(), *flame(noise=noise)[1:]]
+
+
+def norm_clip(*, bound: float | None = 3.0) -> list[Stage]:
+    """Cuts every update to a fixed length."""
+    return [stages.NormClip(bound), stages.Mean()]
+
+
+def weak_dp(*, bound: float = 5.0, noise: float = 0.025) -> list[Stage]:
+    """Clipping and a little Gaussian noise. It gives no useful privacy."""
+    return [stages.NormClip(bound), stages.Mean(), stages.Noise(noise)]
+
+
+def median() -> list[Stage]:
+    """The median of each coordinate."""
+    return [stages.Median()]
+
+
+def trimmed_mean(*, share: float = 0.2) -> list[Stage]:
+    """The mean of each coordinate, less a share at each end."""
+    return [stages.TrimmedMean(share)]
+
+
+def krum(*, attackers: int | None = None) -> list[Stage]:
+    """The one update nearest to its neighbours."""
+    return multi_krum(attackers=attackers, keep=1)
+
+
+def multi_krum(*, attackers: int | None = None, keep: int | None = None) -> list[Stage]:
+    """The mean of the updates nearest to their neighbours."""
+    return [stages.Krum(attackers, keep), stages.Mean()]
+
+
+def fltrust(*, lr: float = 0.02, epochs: int = 8) -> list[Stage]:
+    """Weighs updates by their agreement with the server's own. Needs labels."""
+    return [stages.FLTrust(lr, epochs), stages.Mean()]
+
+
+def foolsgold(*, memory: int = 1000) -> list[Stage]:
+    """Weighs down clients whose histories resemble each other."""
+    return [stages.FoolsGold(memory), stages.Mean()]
+
+
+def deepsight(*, noise_images: int = 20_000) -> list[Stage]:
+    """Clusters output-layer changes and responses to noise, and clips."""
+    return [stages.DeepSight(noise_images), stages.NormClip(), stages.Mean()]
+
+
+def rflbat() -> list[Stage]:
+    """Keeps the least uniform cluster in two principal components."""
+    return [stages.RFLBAT(), stages.Mean()]
+
+
+def flame(*, noise: float = 0.001) -> list[Stage]:
+    """Keeps the majority cluster, clips to the median length, and adds noise."""
+    return [stages.MajorityCluster(), stages.NormClip(), stages.Mean(), stages.Noise(noise, relative=True)]
+
+
+def neural_cleanse(*, passes: int = 100, batches: int = 1) -> list[Stage]:
+    """Rejects models in which one label needs an unusually small trigger."""
+    return [stages.NeuralCleanse(passes, batches), stages.Mean()]
+
+
+def tabor(*, passes: int = 100, batches: int = 1) -> list[Stage]:
+    """Neural Cleanse that prefers smooth triggers which work by themselves."""
+    return [stages.Tabor(passes, batches), stages.Mean()]
+
+
 RECIPES: dict[str, Callable[[], list[Stage]]] = {
-    make.__name__.replace("_", "-"): make for make in (default, fedavg, indicator, detrigger)
+    make.__name__.replace("_", "-"): make
+    for make in (
+        *(default, indicator, detrigger, indicator_flame, fedavg),
+        *(norm_clip, weak_dp, median, trimmed_mean, krum, multi_krum, fltrust),
+        *(foolsgold, deepsight, rflbat, flame, neural_cleanse, tabor),
+    )
 }
 
 

@@ -9,6 +9,7 @@ from fedsieve.core.layout import Layout
 from fedsieve.core.verdict import ClientId
 
 Edit = Callable[[Tensor], Tensor]
+_BLOCK_VALUES = 1 << 19  # a block of all clients' deltas should fit the processor's cache
 
 
 class Cohort:
@@ -33,6 +34,7 @@ class Cohort:
         self._uploads = uploads
         self._edits: dict[ClientId, list[Edit]] = {}
         self._norms: dict[ClientId, float] = {}
+        self._gram: Tensor | None = None
 
     def __iter__(self) -> Iterator[ClientId]:
         return iter(list(self.counts))
@@ -59,10 +61,32 @@ class Cohort:
             self._norms[client] = float(self.delta(client)[self._layout.parameters].norm())
         return self._norms[client]
 
+    def blocks(self, stop: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """All deltas up to position `stop`, a few columns at a time: their span, and a row for each client."""
+        layout, width = self._layout, max(1, _BLOCK_VALUES // len(self))
+        models = [layout.views(self.weights(c)) if c in self._edits else layout.tensors(self._uploads[c]) for c in self]
+        for slot, *tensors in zip(layout.moving, *models, strict=True):
+            if stop is not None and slot.span.start >= stop:
+                break
+            start = slot.span.start
+            for pieces in zip(*(tensor.detach().reshape(-1).split(width) for tensor in tensors), strict=True):
+                span = slice(start, start := start + len(pieces[0]))
+                yield span, torch.stack([piece.to(self._sent) for piece in pieces]).sub_(self._sent[span])
+
+    def gram(self) -> Tensor:
+        """The products of every two deltas over parameters, in float64 on the CPU. Read only."""
+        if self._gram is None:
+            gram = self._sent.new_zeros(len(self), len(self), dtype=torch.float64)
+            for _, block in self.blocks(self._layout.parameters.stop):
+                gram.addmm_(wide := block.double(), wide.T)
+            self._gram = gram.cpu()
+        return self._gram
+
     def edit(self, client: ClientId, edit: Edit) -> None:
         """From now on, pass the client's delta through `edit`, which may work in place."""
         self._edits.setdefault(client, []).append(edit)
         self._norms.pop(client, None)
+        self._gram = None
 
     def scale(self, client: ClientId, factor: float, span: slice = slice(None)) -> None:
         """Multiply the client's delta, or one span of it, by `factor`."""
@@ -80,6 +104,7 @@ class Cohort:
     def keep(self, clients: Sequence[ClientId]) -> None:
         """Leave only these clients in the cohort."""
         self.counts = {client: self.counts[client] for client in clients}
+        self._gram = None
 
     def mean(self) -> Tensor:
         """The mean delta, weighted by `counts`."""

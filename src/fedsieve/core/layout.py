@@ -76,6 +76,12 @@ class Layout:
             self.size += 0 if role is Role.FIXED else tensor.numel()
             self.slots.append(Slot(tuple(names), role, tensor.shape, tensor.dtype, slice(start, self.size)))
         self.moving = [slot for slot in self.slots if slot.role is not Role.FIXED]
+        # The weights that map inputs to several outputs: linear layers, convolutions, embeddings.
+        self.matrices = [
+            slot
+            for slot in self.slots
+            if slot.role is Role.PARAMETER and len(slot.shape) > 1 and slot.shape[0] > 1 and slot.shape.numel()
+        ]
         self.by_name = {name: slot for slot in self.slots for name in slot.names}
 
         self.parameters = slice(0, self._end(Role.PARAMETER))

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from fedsieve.core.layout import Layout
+from fedsieve.core.layout import Layout, Slot
 from fedsieve.core.replica import Replica
 
 
@@ -49,6 +49,28 @@ class Server:
         if len(images) < at_least:
             raise ValueError(f"{stage} needs at least {at_least} samples, but got {len(images)}.")
         return images
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest value of each channel in the server's images, as C x 1 x 1."""
+        images = self.images("Finding the input's range")
+        return images.amin(dim=(0, 2, 3)).view(-1, 1, 1), images.amax(dim=(0, 2, 3)).view(-1, 1, 1)
+
+    def noise(self, count: int, generator: torch.Generator) -> Tensor:
+        """Images of uniform noise over that range."""
+        like = self.images("Making noise")
+        return torch.lerp(*self.bounds(), torch.rand(count, *like.shape[1:], generator=generator).to(like))
+
+    def output_layer(self, weights: Tensor) -> Slot | None:
+        """The weight whose row k moves logit k alone, if there is one and images to find it with. Loads `replica`."""
+        slots = [slot for slot in self.layout.matrices if slot.shape[0] == self.classes]
+        if not slots:
+            return None
+        model = self.replica.load(weights)
+        with model.differentiable(tensors := [model.tensor(slot) for slot in slots]):
+            logits = model(self.images("Finding the output layer")[:2])
+            slopes = torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), tensors, materialize_grads=True)
+        plain = [slot for slot, slope in zip(slots, slopes, strict=True) if slope[2:].norm() < 1e-3 * slope[:2].norm()]
+        return plain[-1] if plain else None
 
     def _checked_images(self, name: str, given: Tensor | None) -> Tensor | None:
         if given is None:

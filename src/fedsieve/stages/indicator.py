@@ -67,9 +67,7 @@ class Indicator(Stage):
         if server.ood is not None:
             images = server.ood[torch.randperm(len(server.ood), generator=generator)[: self.size]]
         else:
-            like = server.images("indicator")
-            noise = torch.rand(self.size, *like.shape[1:], generator=generator).to(like)
-            images = torch.lerp(like.amin(dim=(0, 2, 3), keepdim=True), like.amax(dim=(0, 2, 3), keepdim=True), noise)
+            images = server.noise(self.size, generator)
         return images, (torch.randperm(len(images), generator=generator) % server.classes).to(images.device)
 
     def prepare(self, context: Context, weights: Tensor) -> Tensor:

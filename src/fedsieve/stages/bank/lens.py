@@ -35,13 +35,15 @@ class Lens:
         self._sent = context.sent
 
         images = server.images("default")
-        self.low, self.high = images.amin(dim=(0, 2, 3), keepdim=True), images.amax(dim=(0, 2, 3), keepdim=True)
+        self.low, self.high = server.bounds()
         self.centre = images.mean(dim=(0, 2, 3), keepdim=True)
         self.spread = float((images - self.centre).std())
         order = torch.randperm(len(images), generator=self.generator)
         held = min(_JUDGING_IMAGES, len(images) // 2)
         self.judging, self._searching = images[order[:held]], images[order[held:]]
 
+        output = server.output_layer(context.sent)
+        self._head = None if output is None else server.layout.matrices.index(output)
         self._model = server.replica.load(context.sent)
         self._nudged = server.spare.load(context.sent)
         self._weights = [self._model.tensor(layer.slot) for layer in sketcher.layers]
@@ -133,13 +135,3 @@ class Lens:
             part = whitened.split(self.sketcher.sizes, dim=1)[head]
             energy = part.reshape(-1, *self.sketcher.layers[head].shape).square().sum(dim=(1, 3))
         return (energy / (energy.mean(dim=1, keepdim=True) + TINY)).cpu()
-
-    @cached_property
-    def _head(self) -> int | None:
-        """The output layer: the one whose row k moves logit k alone."""
-        signs = self.judging.new_zeros(self._classes)
-        signs[0], signs[1] = 1, -1
-        for position, slope in reversed(list(enumerate(self._gradients(self.judging[:2], signs)))):
-            if len(slope) == self._classes and slope[2:].norm() < 1e-3 * slope[:2].norm():
-                return position
-        return None

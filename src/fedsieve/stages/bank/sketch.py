@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsieve.core import seeds
-from fedsieve.core.layout import Role, Slot
+from fedsieve.core.layout import Slot
 from fedsieve.core.server import Server
 
 _VALUES = 150_000  # the size that a large model's sketch aims at
@@ -43,17 +43,11 @@ class Layer:
         return part.view(self.shape).transpose(0, 1).flatten(1)[:, : self.inputs]
 
 
-def matrices(server: Server) -> list[Slot]:
-    """The parameters that map inputs to several outputs."""
-    slots = server.layout.moving
-    return [s for s in slots if s.role is Role.PARAMETER and len(s.shape) > 1 and s.shape[0] > 1 and s.shape.numel()]
-
-
 class Sketcher:
     """Picks the weights to watch: in a large model, a secret sample of each layer's rows."""
 
     def __init__(self, server: Server) -> None:
-        slots = matrices(server)
+        slots = server.layout.matrices
         most = max(_FEWEST_ROWS, _VALUES // sum(slot.shape[1:].numel() for slot in slots))
         generator = seeds.generator(server.seed, "rows")
         self.layers = []

@@ -13,7 +13,7 @@ from fedsieve.core.verdict import ClientId, Decision, Verdict
 from fedsieve.stages.bank import scoring
 from fedsieve.stages.bank.candidate import Candidate
 from fedsieve.stages.bank.lens import Lens
-from fedsieve.stages.bank.sketch import Sketcher, matrices
+from fedsieve.stages.bank.sketch import Sketcher
 from fedsieve.stages.bank.trial import Trial
 
 _CALIBRATED = 25  # trusted updates
@@ -49,7 +49,7 @@ class TriggerBank(Stage):
 
     def check(self, server: Server) -> None:
         server.images("The default recipe", _FEWEST_SAMPLES)
-        if not matrices(server):
+        if not server.layout.matrices:
             raise ValueError("The default recipe needs a model with a linear or convolutional layer.")
 
     def inspect(self, context: Context, cohort: Cohort) -> Findings:

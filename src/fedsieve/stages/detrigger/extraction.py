@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsieve.core.replica import Replica
+from fedsieve.core.server import Server
 
 _VALUES_PER_BATCH = 1 << 19
 _IMAGES_PER_STEP = 8
@@ -51,13 +52,13 @@ def _smoothed(maps: Tensor) -> Tensor:
 class Extractor:
     """Finds, in any model of one round, the patch that it has learnt beyond the broadcast model."""
 
-    def __init__(self, broadcast: Replica, images: Tensor, classes: int, temperature: float, refinements: int) -> None:
+    def __init__(self, server: Server, broadcast: Replica, temperature: float, refinements: int) -> None:
         self._broadcast = broadcast
-        self._images = images
-        self._labels = torch.arange(classes, device=images.device)
+        self._images = images = server.images("detrigger")
+        self._labels = torch.arange(server.classes, device=images.device)
         self._temperature = temperature
         self._refinements = refinements
-        self._low, self._high = (end(images, dim=(0, 2, 3)).view(-1, 1, 1) for end in (torch.amin, torch.amax))
+        self._low, self._high = server.bounds()
         # Gradients are faint at the borders, where patches usually sit, so each pixel gets its own scale.
         some = images[:32].clone().requires_grad_()
         slopes = torch.autograd.grad(self._pull(broadcast, some, self._labels.repeat(16)[: len(some)]), some)[0]

@@ -50,7 +50,7 @@ class DeTrigger(Stage):
         server = context.server
         images = server.images("detrigger")
         checking, broadcast = images[-_CHECKING_IMAGES:], server.spare.load(context.sent)
-        extractor = Extractor(broadcast, images, server.classes, self.temperature, self.refinements)
+        extractor = Extractor(server, broadcast, self.temperature, self.refinements)
         threshold = self._threshold(context, extractor)
 
         verified = [Stamp(**stored) for stored in context.state.get("verified", [])]

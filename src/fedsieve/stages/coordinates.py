@@ -1,0 +1,42 @@
+"""The coordinate-wise median and trimmed mean (Yin et al., 2018). Both ignore example counts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsieve.core.cohort import Cohort
+from fedsieve.core.stage import Context, Stage, require
+
+
+@dataclass(frozen=True)
+class Median(Stage):
+    """Each coordinate's middle value, or the mean of its two middle values."""
+
+    def aggregate(self, context: Context, cohort: Cohort) -> Tensor:
+        return _inner_mean(context, cohort, (len(cohort) - 1) // 2)
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Stage):
+    """Each coordinate's mean, less ⌊share · n⌋ values at each end."""
+
+    share: float = 0.2
+
+    def __post_init__(self) -> None:
+        require(0 <= self.share < 0.5, "share", self.share, "at least 0 and under 0.5")
+
+    def aggregate(self, context: Context, cohort: Cohort) -> Tensor:
+        return _inner_mean(context, cohort, int(self.share * len(cohort)))
+
+
+def _inner_mean(context: Context, cohort: Cohort, cut: int) -> Tensor:
+    delta = torch.empty_like(context.sent)
+    for span, block in cohort.blocks():
+        columns = block.T.contiguous()
+        if columns.is_cpu:
+            columns.numpy().sort()  # vectorised, and several times faster than PyTorch's
+        else:
+            columns = columns.sort().values
+        delta[span] = columns[:, cut : len(cohort) - cut].mean(dim=1)
+    return delta
