@@ -29,11 +29,11 @@ def write(folder: Path) -> Path:
     )
     titles = {"accuracy": "Accuracy", "asr": "Attack success rate"} if attack else {"accuracy": "Accuracy"}
     with np.load(folder / "triggers.npz") as pictures:
-        named = [(*name.rpartition("/")[::2], figures.trigger(picture)) for name, picture in pictures.items()]
+        named = [(*name.split("/"), figures.trigger(picture)) for name, picture in pictures.items()]
     page = _TEMPLATES.get_template("page.html").render(
         table=run_table(summary["runs"]),
         curves={title: figures.curve(rounds, measure, title, window) for measure, title in titles.items()},
-        triggers=[(whose, summary["classes"][int(label)], uri) for whose, label, uri in named],
+        triggers=[(whose, summary["classes"][int(label)], times, uri) for whose, label, times, uri in named],
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
         versions=summary["versions"],
     )

@@ -52,12 +52,12 @@ def simulate(scenario: Scenario, out: Path | None, on_round: Callable[[Record], 
 
 
 def _pictures(runs: list[Run]) -> dict[str, np.ndarray]:
-    """Each trigger as its change to a mid-grey image in [0, 1], under "WHOSE/LABEL"."""
+    """Each trigger as its change to a mid-grey image in [0, 1], under "WHOSE/LABEL/UPDATES FLAGGED"."""
     data = runs[0].world.data
     grey = torch.full((1, *data.shape), 0.5, device=runs[0].world.device)
     triggers = runs[0].adversary.triggers if runs[0].adversary else []
-    pictures = {f"true/{trigger.target}": (trigger.apply(grey) - grey)[0] for trigger in triggers}
+    pictures = {f"true/{trigger.target}/0": (trigger.apply(grey) - grey)[0] for trigger in triggers}
     for run in runs:
-        for label, (_, trigger) in sorted(run.recovered.items(), key=lambda item: -item[1][0])[:2]:
-            pictures[f"{run.name}/{label}"] = trigger * data.moments[1][0]
+        for label, (times, trigger) in sorted(run.recovered.items(), key=lambda item: -item[1][0])[:2]:
+            pictures[f"{run.name}/{label}/{times}"] = trigger * data.moments[1][0]
     return {name: picture.cpu().numpy() for name, picture in pictures.items()}

@@ -11,6 +11,7 @@ FEWEST = 5
 _GAP = 1e-4  # how unlikely a response must be, given those below it, to end the null
 _FIT_SPREAD = 0.5  # how much honest updates differ in how well a search fits them
 _TAIL = 20  # honest responses have tails at least as heavy as Student's t with this many degrees
+_RESEMBLING = 0.3  # the cosine with a candidate's source that keeps an update out of its null
 _BORROWED = 6  # the weight, in updates, of the spread that other candidates show
 
 
@@ -29,7 +30,7 @@ class Null:
         So up to two thirds may be poisoned without becoming the norm. Updates that resemble the
         candidate's source are left out, as long as half remain.
         """
-        limit = max(0.3, float(likeness.sort().values[max(FEWEST, len(likeness) // 2) - 1]))
+        limit = max(_RESEMBLING, float(likeness.sort().values[max(FEWEST, len(likeness) // 2) - 1]))
         values = np.sort(responses[likeness <= limit].numpy())
         counts = np.arange(1, len(values) + 1)
         means = values.cumsum() / counts

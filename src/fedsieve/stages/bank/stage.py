@@ -13,13 +13,14 @@ from fedsieve.core.verdict import ClientId, Decision, Verdict
 from fedsieve.stages.bank import scoring
 from fedsieve.stages.bank.candidate import Candidate
 from fedsieve.stages.bank.lens import Lens
+from fedsieve.stages.bank.scoreboard import Scoreboard
 from fedsieve.stages.bank.sketch import Sketcher
 from fedsieve.stages.bank.trial import Trial
 
 _CALIBRATED = 25  # trusted updates
 _FLAGGED_KEPT = 8
 _FEWEST_SAMPLES = 8
-_BEYOND_DOUBT = 3.5
+_BEYOND_DOUBT = 3.5  # how far above the threshold the own view must put a lone suspect
 
 Entry = dict[str, Any]
 
@@ -81,9 +82,10 @@ class TriggerBank(Stage):
             trial.audit("filter" if context.round % 8 == 3 else "overlay")
         trial.pursue(current)
 
-        context.state["bank"] = [{**vars(c), "source": c.source.bfloat16()} for c in trial.best(self.size, current)]
-        self._settle(context, trial.flagged.tolist())
-        return {client: _verdict(lens, trial, position) for client, position in positions.items()}
+        board = trial.board
+        context.state["bank"] = [{**vars(c), "source": c.source.bfloat16()} for c in board.best(self.size, current)]
+        self._settle(context, board.flagged.tolist())
+        return {client: _verdict(lens, board, position) for client, position in positions.items()}
 
     def _settle(self, context: Context, flags: list[bool]) -> None:
         """Note which updates must be undone, and forget the oldest."""
@@ -117,11 +119,12 @@ def _second_opinion(view: Trial, current: list[int], trusted: Tensor) -> tuple[T
     """
     view.look_for_spots(current)
     view.pursue(current)
-    widespread = 4 * view.flagged.sum() >= trusted.sum()
-    suspect = view.flagged if widespread else (view.scores > view.threshold + _BEYOND_DOUBT).any(dim=0)
+    board = view.board
+    widespread = 4 * board.flagged.sum() >= trusted.sum()
+    suspect = board.flagged if widespread else (board.scores > board.threshold + _BEYOND_DOUBT).any(dim=0)
     if not suspect.any() or (trusted & ~suspect).sum() <= scoring.FEWEST:
         return trusted, []
-    return trusted & ~suspect, view.best(2, current)
+    return trusted & ~suspect, board.best(2, current)
 
 
 def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:
@@ -134,14 +137,13 @@ def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: in
     return positions
 
 
-def _verdict(lens: Lens, trial: Trial, position: int) -> Verdict:
-    best = trial.scores[:, position].max(dim=0)
-    score, candidate = float(best.values), trial.candidates[int(best.indices)]
-    scores = {"trigger": score, "threshold": trial.threshold}
-    if score <= trial.threshold:
+def _verdict(lens: Lens, board: Scoreboard, position: int) -> Verdict:
+    score, candidate = board.strongest(position)
+    scores = {"trigger": score, "threshold": board.threshold}
+    if score <= board.threshold:
         return Verdict(scores=scores)
     reason = (
         f"It teaches the model to give label {candidate.label} to images with a certain {candidate.family}: "
-        f"its score is {score:.1f}, and honest updates stay below {trial.threshold:.1f}."
+        f"its score is {score:.1f}, and honest updates stay below {board.threshold:.1f}."
     )
     return Verdict(Decision.REJECTED, reason, scores, candidate.label, candidate.picture(lens))

@@ -1,0 +1,112 @@
+"""Every recent update's score on every candidate tried so far in a round."""
+
+import statistics
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedsieve.stages.bank import scoring
+from fedsieve.stages.bank.candidate import Candidate
+from fedsieve.stages.bank.lens import Lens
+from fedsieve.stages.bank.search import FAMILIES
+from fedsieve.stages.bank.sketch import unit
+
+_FITS_KEPT = 15
+_PLACEBOS = 10
+_CONFIRMED = 0.3  # how far above the threshold a candidate's evidence must be
+_CONFIRMED_TRIES = 3
+_FADE = 0.95  # of evidence, a round
+_VERSIONS = 2  # kept of one label and family
+
+
+class Scoreboard:
+    """Tries candidates on updates, and flags those that score above `threshold`.
+
+    Args:
+        whitened: The recent updates, this round's among them, at length 1.
+        trusted: Which of them no earlier round has flagged.
+        fits: For each family, how well it has fitted honest updates. `note_fit` adds to it.
+
+    Attributes:
+        scores: For each of `candidates`, a score for each update.
+    """
+
+    def __init__(
+        self, lens: Lens, whitened: Tensor, trusted: Tensor, fits: dict[str, list[float]], threshold: float
+    ) -> None:
+        self.threshold = threshold
+        self.candidates: list[Candidate] = []
+        self.scores = self._strict = torch.empty(0, len(whitened), dtype=torch.float64)
+        self._lens = lens
+        self._whitened = whitened
+        self._trusted = trusted
+        self._fits = fits
+        self._spreads: list[float] = []
+        self._touchiness: dict[int, Tensor] = {}
+
+    @property
+    def flagged(self) -> Tensor:
+        return (self.scores > self.threshold).any(dim=0)
+
+    @property
+    def clear(self) -> Tensor:
+        """The updates that no round has flagged."""
+        return self._trusted & ~self.flagged
+
+    def strongest(self, update: int) -> tuple[float, Candidate]:
+        """An update's highest score, and the candidate that gave it."""
+        best = self.scores[:, update].max(dim=0)
+        return float(best.values), self.candidates[int(best.indices)]
+
+    def add(self, candidates: list[Candidate], sources: Tensor) -> Tensor:
+        """Score all updates on more candidates, given their whitened sources. Returns responses in deviations."""
+        lens = self._lens
+        honest = self.clear if self.clear.sum() >= scoring.FEWEST else self._trusted
+        signatures = torch.stack([lens.signature(c.apply(lens, lens.judging), c.label) for c in candidates])
+        responses, likenesses = self._cosines(lens.whiten(signatures)), self._cosines(sources)
+        nulls = [scoring.Null.of(r[honest], alike[honest]) for r, alike in zip(responses, likenesses, strict=True)]
+        self._spreads += [null.spread for null in nulls]
+        nulls = [null.tempered(statistics.median(self._spreads)) for null in nulls]
+        deviations = torch.stack([(r - null.mean) / null.spread for r, null in zip(responses, nulls, strict=True)])
+
+        strict, scores = [], []
+        for candidate, own, null, likeness in zip(candidates, deviations, nulls, likenesses, strict=True):
+            strict.append(self._scores(candidate, own, null.size, likeness, FAMILIES[candidate.family].tries))
+            if candidate.evidence > self.threshold + _CONFIRMED:
+                # A trigger that has just convicted is no guess among many, and resembling its source is less excuse.
+                scores.append(self._scores(candidate, own, null.size, likeness / 2, _CONFIRMED_TRIES))
+            else:
+                scores.append(strict[-1])
+        self._strict = torch.cat([self._strict, torch.stack(strict)])
+        self.scores = torch.cat([self.scores, torch.stack(scores)])
+        self.candidates += candidates
+        return deviations
+
+    def _cosines(self, whitened: Tensor) -> Tensor:
+        return (unit(whitened) @ self._whitened.T).nan_to_num(0).double().cpu()
+
+    def _scores(self, candidate: Candidate, deviations: Tensor, size: int, likeness: Tensor, tries: int) -> Tensor:
+        prior, label = FAMILIES[candidate.family].usual_fit, candidate.label
+        fit = max(prior, statistics.median([prior, *self._fits.get(candidate.family, [])]))
+        scores = scoring.scores(deviations, size, likeness, fit, tries)
+        if scores.max() <= self.threshold:  # placebos cost time, and can only lower a score
+            return scores
+        if label not in self._touchiness:
+            placebos = self._lens.whiten(self._lens.placebos(label, _PLACEBOS))
+            self._touchiness[label] = scoring.touchiness(self._cosines(placebos))
+        return scoring.scores(deviations / self._touchiness[label], size, likeness, fit, tries).minimum(scores)
+
+    def note_fit(self, family: str, fit: float) -> None:
+        """Record how many deviations a search drew from the presumably honest update that it was fitted to."""
+        self._fits[family] = [*self._fits.get(family, []), fit][-_FITS_KEPT:]
+
+    def best(self, count: int, updates: list[int]) -> list[Candidate]:
+        """The candidates worth keeping, by how these updates and earlier ones scored on them."""
+        # Strict scores, so that one false conviction cannot keep itself alive.
+        latest = zip(self.candidates, self._strict[:, updates].amax(dim=1).tolist(), strict=True)
+        rated = [replace(candidate, evidence=max(_FADE * candidate.evidence, now)) for candidate, now in latest]
+        rated.sort(key=lambda candidate: -candidate.evidence)
+        # Many versions of one trigger, or a flood of decoys for one label, must not push out the rest.
+        kinds = [(candidate.label, candidate.family) for candidate in rated]
+        return [c for at, c in enumerate(rated) if kinds[:at].count(kinds[at]) < _VERSIONS][:count]
