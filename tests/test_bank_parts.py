@@ -94,14 +94,11 @@ def test_a_class_that_only_a_rejected_client_knows_is_relearnt_unless_it_is_the_
     start = {"1.weight": 0.01 * torch.tensor([[1.0, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 0]])}
     knowing = {"1.weight": torch.tensor([[1.0, 0, 0, 9], [0, 1, 0, 0], [0, 0, 1, 0]])}
     defense = Defense(model, [Blame(target), stages.Relearn(), stages.Mean()], samples=samples, seed=0)
-    defense.begin_round(start)
-    result = defense.finish_round(
-        {
-            "knowing": knowing,
-            "honest": {"1.weight": start["1.weight"] + 0.02 * torch.eye(3, 4) * torch.tensor([1, 1, 0, 0])},
-        }
-    )
+    honest = {"1.weight": start["1.weight"] + 0.02 * torch.eye(3, 4) * torch.tensor([1, 1, 0, 0])}
+    for expected in ("rejected", decision):  # one round could be chance
+        defense.begin_round(start)
+        result = defense.finish_round({"knowing": knowing, "honest": honest})
+        assert result.verdicts["knowing"].decision == expected
     weight = result.weights["1.weight"]
-    assert result.verdicts["knowing"].decision == decision
     assert (weight[:, 2].argmax() == 2) == (decision == "repaired")
     assert not weight[:, 3].any()

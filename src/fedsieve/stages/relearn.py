@@ -17,8 +17,9 @@ _REACH = 3
 class Relearn(Stage):
     """Replaces rejected updates with one that the server trains, if they know classes that no accepted one does.
 
-    All that passes from the rejected models is their labels for the server's clean samples, and
-    never the backdoor's target, so no trigger can come along. It needs in-distribution samples.
+    That must hold in two rounds in a row. All that passes from the rejected models is their labels
+    for the server's clean samples, and never the backdoor's target, so no trigger can come along.
+    It needs in-distribution samples.
     """
 
     steps: int = 30
@@ -29,6 +30,7 @@ class Relearn(Stage):
     def repair(self, context: Context, cohort: Cohort, verdicts: Findings) -> Findings:
         server = context.server
         rejected = [client for client, verdict in verdicts.items() if verdict.decision == Decision.REJECTED]
+        rare_before = context.state.pop("rare", [])
         if server.samples is None or not 0 < len(rejected) < len(cohort):
             return {}
         samples = server.samples[:_MOST_SAMPLES]
@@ -39,6 +41,9 @@ class Relearn(Stage):
         known = torch.stack([labels.bincount(minlength=server.classes) for labels in accepted]).amax(dim=0)
         rare = (examples >= _FEWEST_EXAMPLES) & (3 * known <= examples)
         rare[[label for client in rejected if (label := verdicts[client].target_label) is not None]] = False
+        # One cohort can lack a class by chance, and a needless stand-in costs accuracy.
+        context.state["rare"] = rare.nonzero().flatten().tolist()
+        rare &= torch.isin(torch.arange(server.classes).to(theirs), theirs.new_tensor(rare_before))
         if not rare.any():
             return {}
 
