@@ -32,7 +32,7 @@ def scenarios(runs):
     by_name = defaultdict(lambda: defaultdict(dict))
     for run in runs:
         by_name[run["group"], run["scenario"]][run["defense"]][run["seed"]] = run
-    heading("Group", "Scenario", "ASR, fedavg", "ASR", "ASR − Oracle", "Accuracy − Oracle", "TPR", "FPR")
+    heading("Group", "Scenario", "Seeds", "ASR, fedavg", "ASR", "ASR − Oracle", "Accuracy − Oracle", "TPR", "FPR")
     order = list(dict.fromkeys(group for group, _ in by_name))
     for (group, name), defenses in sorted(by_name.items(), key=lambda item: order.index(item[0][0])):
         ours, oracle = defenses["default"], defenses["oracle"] or defenses["fedavg"]
@@ -42,7 +42,8 @@ def scenarios(runs):
         }
         own = {key: percent(*(run[key] for run in ours.values())) for key in ("asr", "tpr", "fpr")}
         undefended = percent(*(run["asr"] for run in defenses["fedavg"].values()))
-        line(group, name, undefended, own["asr"], *(percent(*gap) for gap in gaps.values()), own["tpr"], own["fpr"])
+        figures = (undefended, own["asr"], *(percent(*gap) for gap in gaps.values()), own["tpr"], own["fpr"])
+        line(group, name, str(len(ours)), *figures)
 
 
 def totals(runs):

@@ -25,6 +25,7 @@ def _source(name: str, info: ValidationInfo) -> str:
 
 
 Source = Annotated[str, AfterValidator(_source)]
+DefenseName = Annotated[str, AfterValidator(catalog.DEFENSES.check)]
 TriggerName = Annotated[str, AfterValidator(catalog.TRIGGERS.check)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -142,11 +143,8 @@ class Scenario(Section):
 
     seed: NonNegativeInt = 0
     rounds: PositiveInt = 40
-    defenses: Annotated[list[Annotated[str, AfterValidator(catalog.DEFENSES.check)]], Field(min_length=1)] = [
-        "fedavg",
-        "default",
-    ]
-    options: dict[str, dict[str, Any]] = {}
+    defenses: Annotated[list[DefenseName], Field(min_length=1)] = ["fedavg", "default"]
+    options: dict[DefenseName, dict[str, Any]] = {}
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     data: Data = Data()
@@ -162,8 +160,6 @@ class Scenario(Section):
     def _consistent(self) -> Self:
         if len(set(self.defenses)) < len(self.defenses):
             raise ValueError("defenses names one defence twice.")
-        for name in self.options.keys() - set(self.defenses):
-            raise ValueError(f"options: {unknown('listed defense', name, self.defenses)}")
         if attack := self.attack:
             for setting, value, bound, limit in (
                 ("attack.per_round", attack.per_round, "federation.per_round", self.federation.per_round),
