@@ -89,6 +89,7 @@ def test_a_run_fills_its_folder_and_never_anothers(folder):
         ("options.default.false_alarm_rate = 2", "false_alarm_rate must be between"),
         ("server = { samples = 0 }", "samples"),
         ("rounds = ", "not TOML"),
+        ("", "holds no settings"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name_before_anything_is_written(line, message):

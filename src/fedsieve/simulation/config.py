@@ -198,4 +198,6 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def load(path: Path) -> Scenario:
     """The scenario in a TOML file."""
-    return parse(Scenario, read_toml(path), path.parent)
+    if not (settings := read_toml(path)):
+        raise ValueError(f"{path} holds no settings.")
+    return parse(Scenario, settings, path.parent)
