@@ -72,16 +72,16 @@ class Indicator(Stage):
 
     def prepare(self, context: Context, weights: Tensor) -> Tensor:
         server = context.server
-        planted = self._plant(context, weights)
+        probe = self.probe(server)
+        planted = self._plant(context, weights, *probe)
         context.state["statistics"] = planted[server.layout.buffers].clone()
-        context.state["planted"] = float(self._accuracies(server.replica.load(planted), *self.probe(server)).mean())
-        if context.state["planted"] < self._threshold(server):
-            context.notes.append(f"The indicator reached only {context.state['planted']:.0%}, so it detects little.")
+        reached = float(self._accuracies(server.replica.load(planted), *probe).mean())
+        if reached < self._threshold(server):
+            context.notes.append(f"The indicator reached only {reached:.0%}, so it detects little.")
         return self._broadcast(server, planted, weights)
 
-    def _plant(self, context: Context, weights: Tensor) -> Tensor:
+    def _plant(self, context: Context, weights: Tensor, images: Tensor, labels: Tensor) -> Tensor:
         server = context.server
-        images, labels = self.probe(server)
         sections = max(1, len(images) // _BATCH)
         model = server.new_replica().load(weights)
         model.module.train()
