@@ -65,6 +65,7 @@ class RoundResult:
         notes: Sentences about this round.
         alarms: Sentences about conditions that need an operator's attention.
         seconds: The time spent in each phase.
+        undone: The earlier updates taken back out in this round, as (round, client id) pairs.
     """
 
     round: int
@@ -75,3 +76,4 @@ class RoundResult:
     notes: tuple[str, ...]
     alarms: tuple[str, ...]
     seconds: Mapping[str, float]
+    undone: tuple[tuple[int, ClientId], ...] = ()
