@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsieve.core.layout import Layout, Role, Slot, unwrapped
+from fedsieve.core.uploads import as_state_dict
 
 # Far beyond any trained weight, and small enough that sums of squares fit in float32.
 LARGEST_VALUE = 1e12
@@ -22,12 +23,13 @@ _quoted.maxstring = 200
 def upload_fault(layout: Layout, uploads: Mapping[Any, object], client: object) -> str | None:
     """What keeps a client's upload from being loaded, or from being a state dict of this model."""
     try:
-        upload = uploads[client]
         # Reading every value here keeps a lazy state dict's errors from ending the round.
-        state = dict(upload) if isinstance(upload, Mapping) else upload
+        state = as_state_dict(layout, uploads[client])
     except Exception as error:
         # The message may quote the client, so it is cut short and its control characters are escaped.
         return repr(str(error)[:300])[1:-1].replace("\\'", "'") or type(error).__name__
+    if isinstance(state, list | tuple):
+        return f"it is a {type(state).__name__} of {len(state)}, but the model's state dict has {len(layout.by_name)}"
     return weights_fault(layout, state)
 
 
@@ -38,9 +40,10 @@ def weights_fault(layout: Layout, state: object) -> str | None:
     if not all(isinstance(key, str) for key in state):
         return "it has a key that is not a string"
     keys = unwrapped(state)
+    extra = sorted(keys[name] for name in keys.keys() - layout.by_name.keys())
     if missing := [name for name in layout.by_name if name not in keys]:
-        return f"it lacks {_listed(missing)}"
-    if extra := sorted(keys.keys() - layout.by_name.keys()):
+        return f"it lacks {_listed(missing)}; it has {_listed(extra or list(state)) or 'no keys'}"
+    if extra:
         return f"it has {_listed(extra)}, which the model has not"
     for slot in layout.slots:
         tensors = [state[keys[name]] for name in slot.names]
@@ -87,5 +90,5 @@ def _tensor_fault(slot: Slot, tensor: object) -> str | None:
     if max(-low, high) > limit:
         return f"holds a value of size {max(-low, high):.3g}, beyond the limit of {limit:.3g}"
     if slot.role is Role.VARIANCE and low < 0:
-        return "holds a negative running variance"
+        return "holds a negative running variance; a likely cause is a difference sent in place of a model"
     return None
