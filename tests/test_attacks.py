@@ -15,6 +15,8 @@ from fedsieve.simulation.attacks.methods.threedfed.feedback import Tuning
 from fedsieve.simulation.attacks.methods.threedfed.masks import noise_masks
 from fedsieve.simulation.attacks.triggers import pictures
 
+BACKDOOR_METHODS = [name for name in catalog.METHODS.entries if name not in catalog.ON_ACCURACY]
+
 
 @pytest.mark.parametrize(("name", "pixels"), [("pixel", 5), ("patch", 4), ("blend", 256), ("filter", 256)])
 def test_triggers_change_their_pixels_only(settings, name, pixels):
@@ -29,7 +31,7 @@ def test_triggers_change_their_pixels_only(settings, name, pixels):
         *({"trigger": name} for name in ("pixel", "blend", "warp", "filter", "a3fl", "mirage", "iba")),
         *(
             {"method": name}
-            for name in catalog.METHODS.entries
+            for name in BACKDOOR_METHODS
             if name not in ("dba", "3dfed", "chameleon", "pretrain")
         ),
         {"method": "pretrain", "options": {"clean_epochs": 2, "clean_lr": 0.01}},
@@ -170,7 +172,7 @@ def test_3dfed_keeps_what_passes_and_stops_adapting_under_noise():
     assert tuning == Tuning(0, [0.1], stopped=True)
 
 
-@pytest.mark.parametrize("method", catalog.METHODS.entries)
+@pytest.mark.parametrize("method", BACKDOOR_METHODS)
 def test_each_method_combines_with_each_trigger(settings, method):
     Image.new("RGB", (3, 3), "blue").save("mark.png")
     files = {"image": "mark.png", "edge-case": settings["data"]["source"]}

@@ -83,6 +83,16 @@ TRIGGERS = Catalog(
     },
 )
 
+_FLIPS, _FORGERIES = "simulation.attacks.methods.accuracy.flips", "simulation.attacks.methods.accuracy.forgeries"
+ON_ACCURACY = {
+    "label-flip": (f"{_FLIPS}:LabelFlip", "On accuracy: trains on wrong labels, for all classes or one."),
+    "sign-flip": (f"{_FLIPS}:SignFlip", "On accuracy: the attacker's honest update, backwards."),
+    "noise": (f"{_FORGERIES}:Noise", "On accuracy: Gaussian noise in place of an update."),
+    "alie": (f"{_FORGERIES}:ALIE", "On accuracy: the honest mean, a little off in every weight."),
+    "ipm": (f"{_FORGERIES}:IPM", "On accuracy: the honest mean, backwards."),
+    "min-max": (f"{_FORGERIES}:MinMax", "On accuracy: as far off as honest updates are from each other."),
+}
+
 METHODS = Catalog(
     "method",
     {
@@ -97,6 +107,7 @@ METHODS = Catalog(
         "hide": ("simulation.attacks.methods.aware:Hide", "Trains to keep the default defence's score at zero."),
         "flood": ("simulation.attacks.methods.aware:Flood", "Adds a new decoy trigger to each update."),
         "frame": ("simulation.attacks.methods.aware:Frame", "Adds a decoy that honest clients answer to as well."),
+        **ON_ACCURACY,
     },
 )
 

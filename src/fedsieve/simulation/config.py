@@ -163,6 +163,13 @@ class Attack(Backdoor):
     ids: Literal["fresh", "lasting"] = "fresh"
     options: dict[str, Any] = {}
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _own_shard_for_attacks_on_accuracy(cls, given: Any) -> Any:
+        named = {key.lower(): value for key, value in given.items()} if isinstance(given, dict) else {}
+        on_accuracy = str(named.get("method")).lower() in catalog.ON_ACCURACY
+        return {"style": "honest"} | named if on_accuracy else given
+
     @property
     def backdoors(self) -> list[Backdoor]:
         return [self, self.second] if self.second else [self]
@@ -176,6 +183,9 @@ class Attack(Backdoor):
 
     @pydantic.model_validator(mode="after")
     def _fits_method(self) -> Self:
+        for setting in ("trigger", "second", "images", "poison", *_LOOKS) if self.method in catalog.ON_ACCURACY else ():
+            if getattr(self, setting) != Attack.model_fields[setting].default:
+                raise ValueError(f"{self.method} attacks accuracy and plants no backdoor, so it takes no {setting}.")
         if self.method == "dba" and any(b.trigger in ("semantic", "edge-case") for b in self.backdoors):
             raise ValueError("dba splits a trigger into parts, which a whole picture has not.")
         if self.method == "3dfed" and (self.second or (self.per_round < 2 and not self.share)):

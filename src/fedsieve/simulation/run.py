@@ -1,7 +1,7 @@
 """The round loop: one scenario under one defence."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pydantic
@@ -15,6 +15,7 @@ from fedsieve.core.verdict import Decision, Verdict
 from fedsieve.defense import Defense
 from fedsieve.simulation import catalog, config, metrics, warmup
 from fedsieve.simulation.attacks.adversary import Adversary, Upload
+from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.metrics import Record
 from fedsieve.simulation.studies import Moment
 from fedsieve.simulation.training import Weights
@@ -42,6 +43,10 @@ class Run:
         self._studies = [catalog.STUDIES.load(study) for study in scenario.evaluation.studies]
         # "recovered" has, for each label that the defence blamed, how often it did and the latest trigger.
         self._state: dict[str, Any] = {"played": 0, "weights": None, "recovered": {}, "studies": {}}
+
+    @property
+    def _triggers(self) -> list[Trigger]:
+        return self.adversary.triggers if self.adversary and self.adversary.has_backdoor else []
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next round depends on."""
@@ -74,11 +79,11 @@ class Run:
         state["weights"] = result.weights
 
         measures: Record = {}
-        triggers = self.adversary.triggers if self.adversary else []
         if number % scenario.evaluation.every == 0 or number > scenario.rounds - scenario.evaluation.last:
             with stopwatch("evaluate"):
-                measures = metrics.evaluate(world, result.weights, triggers)
-                moment = Moment(world, triggers, sent, uploads, result, state["studies"], measures)
+                aims = self.adversary.success_sets(sent, number) if self.adversary else []
+                measures = metrics.evaluate(world, result.weights, aims)
+                moment = Moment(world, self._triggers, sent, uploads, result, state["studies"], measures, aims)
                 measures["studies"] = {name: value for study in self._studies for name, value in study(moment).items()}
         return {
             "defense": self.name,
@@ -86,6 +91,7 @@ class Run:
             **measures,
             "calibrating": result.calibrating,
             "notes": [*result.notes, *result.alarms],
+            "undone": [[earlier, str(client)] for earlier, client in result.undone],
             "seconds": {**stopwatch.seconds, **result.seconds},
             "updates": [self._noted(u, result.verdicts.get(u.client, _KNOWN_TO_ORACLE)) for u in uploads],
         }
@@ -98,12 +104,15 @@ class Run:
         jobs = {client: world.job(client, number) for client in cohort if client not in attackers}
         uploads: dict[int, Upload] = {}
 
-        def attack() -> None:
+        def attack(honest: Sequence[Weights] = ()) -> None:
             if adversary:
-                attacks = adversary.uploads(sent, attackers, number, train=self.name != catalog.ORACLE)
+                attacks = adversary.uploads(sent, attackers, number, self.name != catalog.ORACLE, honest)
                 uploads.update(zip(attackers, attacks, strict=True))
 
-        trained = world.lanes.train(sent, list(jobs.values()), attack)
+        if adversary and adversary.needs_honest:
+            attack(trained := world.lanes.train(sent, list(jobs.values())))
+        else:
+            trained = world.lanes.train(sent, list(jobs.values()), attack)
         for (client, job), weights in zip(jobs.items(), trained, strict=True):
             uploads[client] = Upload(client, weights, len(job.images))
         return [uploads[client] for client in cohort]
@@ -112,17 +121,25 @@ class Run:
         if verdict.decision != Decision.ACCEPTED and verdict.trigger is not None and verdict.target_label is not None:
             recovered, label = self._state["recovered"], str(verdict.target_label)
             recovered[label] = [recovered.get(label, [0])[0] + 1, verdict.trigger]
-        truth = {"role": upload.role} | ({"true_target": upload.target} if upload.role == "poisoned" else {})
+        truth: Record = {"role": upload.role}
+        if upload.role == "poisoned":
+            truth |= {"true_target": upload.target} | ({} if self._triggers else {"on_accuracy": True})
         return {"client": str(upload.client), **truth, **verdict.as_json()}
 
     def pictures(self) -> dict[str, Tensor]:
-        """Images in [0, 1] under "WHOSE/LABEL/UPDATES FLAGGED": triggers as changes to grey, and a test image."""
+        """Images in [0, 1] under "WHOSE/LABEL/UPDATES FLAGGED": triggers as changes to grey, and a test image.
+
+        The label of a trigger that teaches several is -1.
+        """
         world = self.world
         grey, example = torch.full((1, *world.data.shape), 0.5, device=world.device), world.test[:1].floats()
         pictures: dict[str, Tensor] = {"example/0/0": example[0]}
-        for trigger in self.adversary.triggers if self.adversary else []:
-            pictures[f"true/{trigger.target}/0"] = (trigger.apply(grey) - grey)[0]
-            pictures[f"poisoned/{trigger.target}/0"] = trigger.apply(example)[0]
+        for trigger in self._triggers:
+            assert self.adversary
+            target = self.adversary.target(trigger, world.initial, world.scenario.rounds)
+            taught = -1 if target is None else target
+            pictures[f"true/{taught}/0"] = (trigger.apply(grey) - grey)[0]
+            pictures[f"poisoned/{taught}/0"] = trigger.apply(example)[0]
         for label, (times, change) in sorted(self._state["recovered"].items(), key=lambda item: -item[1][0])[:2]:
             pictures[f"{self.name}/{label}/{times}"] = change * world.data.moments[1][0]
         return pictures

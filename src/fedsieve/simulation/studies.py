@@ -12,6 +12,7 @@ from fedsieve.core.stage import Context
 from fedsieve.core.verdict import RoundResult, Verdict
 from fedsieve.simulation import metrics
 from fedsieve.simulation.attacks.adversary import Upload
+from fedsieve.simulation.attacks.success import SuccessSet
 from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.metrics import Record
 from fedsieve.simulation.training import Weights
@@ -30,6 +31,7 @@ class Moment:
     Attributes:
         memory: Lasts for the run, and is saved with it.
         record: Goes into the round's line of the log.
+        aims: What ASR is measured on. An attack on accuracy may have one, but it has no `triggers`.
     """
 
     world: World
@@ -39,6 +41,7 @@ class Moment:
     result: RoundResult
     memory: dict[str, Any]
     record: Record
+    aims: Sequence[SuccessSet] = ()
 
     def judged(self, role: str) -> list[tuple[Upload, Verdict]]:
         verdicts = self.result.verdicts
@@ -53,7 +56,7 @@ def broadcast(moment: Moment) -> Record:
 def sequence(moment: Moment) -> Record:
     """The first backdoor's ASR, and the same under the running statistics from when it was last taught."""
     world, weights = moment.world, moment.result.weights
-    if not (attack := world.scenario.attack):
+    if not (attack := world.scenario.attack) or not moment.aims:
         return {}
     if 0 in attack.active(moment.result.round):
         buffers = dict(world.trainer.model.named_buffers())
@@ -61,7 +64,7 @@ def sequence(moment: Moment) -> Record:
     found = {}
     for name, kept in (("first_asr", {}), ("first_asr_own_statistics", moment.memory.get("statistics", {}))):
         world.trainer.load(weights | kept)
-        found[name] = metrics.success(world, moment.triggers[0])["asr"]
+        found[name] = metrics.success(world, moment.aims[0])["asr"]
     return found
 
 
@@ -70,8 +73,9 @@ def trigger_error(moment: Moment) -> Record:
     data, errors = moment.world.data, []
     grey = torch.full((1, *data.shape), 0.5, device=moment.world.device)
     for upload, verdict in moment.judged("poisoned"):
-        if verdict.trigger is not None:
-            true = next(trigger for trigger in moment.triggers if trigger.target == upload.target).apply(grey) - grey
+        if verdict.trigger is not None and moment.triggers:
+            taught = next((one for one in moment.triggers if one.target == upload.target), moment.triggers[0])
+            true = taught.apply(grey) - grey
             errors.append(float((verdict.trigger * data.moments[1] - true).abs().sum()) / grey[0, 0].numel())
     return {"trigger_error": statistics.fmean(errors)} if errors else {}
 
@@ -90,7 +94,7 @@ def variation(moment: Moment) -> Record:
 def _pruned(moment: Moment) -> dict[str, tuple[Weights, Weights]]:
     """A caught attacker's model and an honest one, each before and after pruning with the recovered patch."""
     caught = next((pair for pair in moment.judged("poisoned") if pair[1].trigger is not None), None)
-    if caught is None:
+    if caught is None or not moment.triggers:
         return {}
     held = moment.world.server_images()
     server = Server(moment.world.trainer.model, held.get("samples"), None, held.get("ood"), 0, 1.0)
@@ -111,7 +115,7 @@ def pruning(moment: Moment) -> Record:
     """The share of its accuracy and of its ASR that pruning takes from an attacker's own model."""
     if not (pair := _pruned(moment).get("poisoned")):
         return {}
-    before, after = (metrics.evaluate(moment.world, weights, moment.triggers) for weights in pair)
+    before, after = (metrics.evaluate(moment.world, weights, moment.aims) for weights in pair)
     return {
         f"{measure}_drop": 1 - after[measure] / before[measure] for measure in ("accuracy", "asr") if before[measure]
     }

@@ -1,7 +1,8 @@
 """The schedule of an attack: who attacks when, on which data."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from fedsieve.core import seeds
 from fedsieve.simulation import catalog, config
 from fedsieve.simulation.attacks.methods.base import Method, Plot, boosted
+from fedsieve.simulation.attacks.success import SuccessSet
+from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.config import Attack, Training
 from fedsieve.simulation.training import Job, Weights
 from fedsieve.simulation.world import World
@@ -28,6 +31,7 @@ class Upload:
     Attributes:
         weights: None if they were not asked for.
         role: "honest", "poisoned", "control" or "decoy".
+        target: The one label that it teaches, if there is one.
     """
 
     client: int
@@ -38,7 +42,11 @@ class Upload:
 
 
 class Adversary:
-    """Takes over some of each round's clients. One run has one, as tuned triggers follow its model."""
+    """Takes over some of each round's clients. One run has one, as tuned triggers follow its model.
+
+    Attributes:
+        needs_honest, has_backdoor: As its method says.
+    """
 
     def __init__(self, world: World, attack: Attack) -> None:
         self.attack = attack
@@ -47,10 +55,12 @@ class Adversary:
         self._world = world
         self._method = catalog.METHODS.load(attack.method, Method)
         self._options = _checked_options(self._method, attack.options)
+        self.needs_honest, self.has_backdoor = self._method.needs_honest, self._method.has_backdoor
         self._balanced = (world.pool + world.reserved).draw(BALANCED_IMAGES, world.generator("balanced"))
         clients = world.scenario.federation.clients
         order = torch.randperm(clients, generator=world.generator("compromised"))
         self._compromised = set(order[: round((attack.share or 0) * clients)].tolist())
+        self._stand_in(self.triggers[0], world.initial, attack.start)  # a method may refuse its options
 
     def attackers(self, number: int, cohort: list[int]) -> list[int]:
         """The members of a round's cohort that attack."""
@@ -70,10 +80,16 @@ class Adversary:
             job = replace(job, images=job.images + own)
         return job.but(**self.attack.model_dump(include={"epochs", "lr"}, exclude_none=True))
 
-    def uploads(self, sent: Weights, attackers: list[int], number: int, train: bool = True) -> Iterator[Upload]:
+    def uploads(
+        self, sent: Weights, attackers: list[int], number: int, train: bool = True, honest: Sequence[Weights] = ()
+    ) -> Iterator[Upload]:
         """The round's attacks. Attackers take turns over the backdoors that are active."""
         world, attack = self._world, self.attack
         plot = Plot(world.scenario, number, len(attackers), attack.poison, self.memory)
+        if self.needs_honest and train and attackers:
+            # With too few to show a spread, the attackers' own clean updates help out.
+            own = [world.trainer.fit(sent, self.job(client, number)) for client in attackers if len(honest) < 2]
+            plot.honest = [*copy.deepcopy(honest), *own]
         active = [self.triggers[position] for position in attack.active(number)]
         for place, client in enumerate(attackers):
             job, trigger = self.job(client, number), active[(number + place) % len(active)]
@@ -87,7 +103,25 @@ class Adversary:
             if weights and attack.boost != 1:
                 weights = boosted(world.trainer.model, sent, weights, attack.boost)
             role = "control" if attack.control else "decoy" if place in plot.decoys else "poisoned"
-            yield Upload(self._id(client, number, place), weights, len(job.images), role, trigger.target)
+            target = self.target(trigger, sent, number)
+            yield Upload(self._id(client, number, place), weights, len(job.images), role, target)
+
+    def target(self, trigger: Trigger, sent: Weights, number: int) -> int | None:
+        """The label that the attack teaches, unless it teaches none or several."""
+        labels = set(self._stand_in(trigger, sent, number).taught_labels().values())
+        return labels.pop() if len(labels) == 1 else None
+
+    def success_sets(self, sent: Weights, number: int) -> list[SuccessSet]:
+        """What ASR is measured on in a round, for each backdoor."""
+        found = (self._stand_in(trigger, sent, number).success_set(self._world.test) for trigger in self.triggers)
+        return [one for one in found if one is not None]
+
+    def _stand_in(self, trigger: Trigger, sent: Weights, number: int) -> Method:
+        """A method to ask about the attack, also where nobody attacks. What it remembers is thrown away."""
+        world, attack = self._world, self.attack
+        plot = Plot(world.scenario, number, attack.per_round, attack.poison, copy.deepcopy(self.memory))
+        plot.honest = [sent, sent] if self.needs_honest else ()
+        return self._method(world.trainer, sent, self.job(0, number), trigger, plot, 0, **self._options)
 
     def _id(self, client: int, number: int, place: int) -> int:
         if self.attack.ids == "fresh":  # as a client gets by reconnecting

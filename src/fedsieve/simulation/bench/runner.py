@@ -31,7 +31,10 @@ def result(out: Path, cell: Cell) -> Record | None:
         return None
     stored = json.loads(path.read_bytes())
     names = {"scenario": cell.name, "group": cell.group, "defense": cell.defense, "seed": cell.scenario.seed}
-    return {**names, **stored["summary"], "cell": cell.key}
+    summary = stored["summary"]
+    if "fpr_on_arrival" not in summary:  # its rates leave out what was undone
+        summary = metrics.summarise(stored["rounds"], cell.scenario.evaluation.last)
+    return {**names, **summary, "cell": cell.key}
 
 
 def unfinished(out: Path, cells: Sequence[Cell]) -> list[Cell]:

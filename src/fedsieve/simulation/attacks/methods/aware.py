@@ -6,6 +6,7 @@ from torch import Tensor
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Context
 from fedsieve.simulation.attacks.methods.base import Method
+from fedsieve.simulation.attacks.success import all_to_target
 from fedsieve.stages.bank.lens import Lens
 from fedsieve.stages.bank.sketch import Sketcher, unit
 
@@ -58,6 +59,9 @@ class Flood(Method):
         decoyed = slice(self.count(images), 2 * self.count(images))
         images[decoyed], labels[decoyed] = (images[decoyed] + self.decoy).clamp(0, 1), self.decoy_label
         return images, labels
+
+    def taught_labels(self) -> dict[int, int]:
+        return all_to_target(self.trigger)  # the decoy's label is no success
 
 
 class Frame(Flood):

@@ -1,16 +1,20 @@
 """What all attack methods have in common."""
 
+import copy
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedsieve.core import seeds
+from fedsieve.simulation.attacks import success
 from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.config import Scenario
+from fedsieve.simulation.data.dataset import Images
 from fedsieve.simulation.training import Batch, Job, Trainer, Weights
 
 
@@ -24,6 +28,7 @@ class Plot:
         memory: Lasts for the run, and is saved with it: tensors and JSON values.
         shared: Lasts for this round.
         decoys: The places of the attackers whose uploads hold no backdoor.
+        honest: The weights that the round's honest clients send, for a method that sets `needs_honest`.
     """
 
     scenario: Scenario
@@ -33,6 +38,7 @@ class Plot:
     memory: dict[str, Any]
     shared: dict[str, Any] = field(default_factory=dict)
     decoys: set[int] = field(default_factory=set)
+    honest: Sequence[Weights] = ()
 
 
 @dataclass
@@ -40,7 +46,14 @@ class Method:
     """Vanilla poisoning, for the upload of the attacker at `place` among the round's.
 
     Other methods override `poisoned`, `loss`, `step` or `upload`. Their own fields are set by `attack.options`.
+
+    Attributes:
+        needs_honest: Whether to wait for the round's honest clients, and find their weights in `plot.honest`.
+        has_backdoor: False for an attack on accuracy.
     """
+
+    needs_honest: ClassVar[bool] = False
+    has_backdoor: ClassVar[bool] = True
 
     trainer: Trainer
     sent: Weights
@@ -85,6 +98,29 @@ class Method:
     def upload(self) -> dict[str, Tensor]:
         """The weights to send to the server."""
         return self.train(self.sent)
+
+    def taught_labels(self) -> dict[int, int]:
+        """The wrong label that each attacked class is to get. It is read off `poisoned`, if that is overridden."""
+        taught = {} if type(self).poisoned is Method.poisoned else self._probed_labels()
+        return taught or success.all_to_target(self.trigger)
+
+    def _probed_labels(self) -> dict[int, int]:
+        batch = self.job.images[torch.arange(self.job.settings.batch_size) % len(self.job.images)]
+        images, state = batch.floats(), copy.deepcopy(self.trigger.state_dict())
+        self.trainer.load(self.sent)
+        with seeds.seeded_globals(self.trainer.device, self.job.seed):
+            try:
+                self.poisoned(images.clone(), batch.labels.clone())
+            except (AttributeError, LookupError, TypeError):  # it may need what `upload` prepares
+                self.job = replace(self.job, images=batch).but(epochs=1)
+                self.upload()
+            taught = success.relabelling(self.poisoned, images, self.triggered(images), len(self.trainer.data.classes))
+        self.trigger.load_state_dict(state)  # measuring must not use up the trigger's random draws
+        return taught
+
+    def success_set(self, test: Images) -> success.SuccessSet | None:
+        """What ASR is measured on, or None for no ASR. It is asked of a method that makes no upload."""
+        return success.of_backdoor(self.trigger, test, self.taught_labels())
 
     def distance(self, weights: Weights | None = None) -> Tensor:
         """How far the parameters of `weights`, or of the model in training, are from the broadcast ones."""

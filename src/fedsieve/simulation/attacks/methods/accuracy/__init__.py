@@ -1,0 +1,1 @@
+"""Attacks that lower accuracy, and plant no backdoor."""
