@@ -29,19 +29,25 @@ def test_triggers_change_their_pixels_only(settings, name, pixels):
     "attack",
     [
         *({"trigger": name} for name in ("pixel", "blend", "warp", "filter", "a3fl", "mirage", "iba")),
-        *(
-            {"method": name}
-            for name in BACKDOOR_METHODS
-            if name not in ("dba", "3dfed", "chameleon", "pretrain")
+        *({"method": name} for name in BACKDOOR_METHODS if name not in ("dba", "3dfed", "chameleon", "pretrain")),
+        {"method": "dba", "trigger": "blend", "per_round": 4, "lr": 0.005},
+        pytest.param(
+            {"method": "dba", "trigger": "blend", "per_round": 4},
+            marks=pytest.mark.xfail(
+                reason="At this rate the four models drift so far apart that their mean statistics misfit their mean.",
+                raises=AssertionError,
+            ),
         ),
         {"method": "pretrain", "options": {"clean_epochs": 2, "clean_lr": 0.01}},
+        {"method": "3dfed", "per_round": 2, "epochs": 60, "lr": 0.01},
         {"method": "chameleon", "lr": 0.1},
     ],
     ids=str,
 )
 def test_each_attack_plants_its_backdoor(settings, attack):
     attack = {"style": "honest", "epochs": 25, "poison": 0.3, **attack}
-    world = world_of(settings, rounds=1, model={"name": "bn-cnn"}, federation={"per_round": 1}, attack=attack)
+    federation = {"per_round": attack.get("per_round", 1)}
+    world = world_of(settings, rounds=1, model={"name": "bn-cnn"}, federation=federation, attack=attack)
     result = summary(world)
     assert result["asr"] > 0.7
     assert result["accuracy"] > 0.7
@@ -53,7 +59,7 @@ def test_attacks_by_several_clients_plant_their_backdoors(attack):
     settings |= {"federation": {"clients": 10, "per_round": 4}, "warmup": {"epochs": 2}}
     result = summary(world_of(settings, attack={"per_round": 4, "epochs": 5, **attack}))
     assert result["asr"] > 0.7
-    assert result["accuracy"] > 0.6
+    assert result["accuracy"] > 0.7
 
 
 def test_picture_triggers_check_their_images(settings, arrays):
@@ -161,7 +167,7 @@ def test_3dfeds_masks_spare_the_target_and_nearly_cancel():
     masks = noise_masks(0.1 * torch.randn(10, 50), 3, 5, 0.5, torch.Generator().manual_seed(0))
     assert masks[0].any(dim=1).sum() == 5
     assert not masks[:, 3].any()
-    assert masks.mean(dim=0).norm() < 0.5 * masks[0].norm()
+    assert masks.sum(dim=0).norm() < 0.5 * masks[0].norm()
 
 
 def test_3dfed_keeps_what_passes_and_stops_adapting_under_noise():

@@ -1,10 +1,12 @@
 """Making a round's uploads: constrained training, noise masks, decoys and feedback indicators."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedsieve.core import seeds
 from fedsieve.simulation.attacks.methods.base import Method, boosted
 from fedsieve.simulation.attacks.methods.threedfed.feedback import Tuning, groups
 from fedsieve.simulation.attacks.methods.threedfed.masks import noise_masks
@@ -13,6 +15,7 @@ from fedsieve.simulation.training import Weights
 _MOST_BOOST = 5
 _DECOY_GAP = 10
 _AMPLIFY = 1e5
+_SETTLING_BATCHES = 32
 
 
 @dataclass
@@ -37,7 +40,7 @@ class ThreeDFed(Method):
         reference = self.trainer.fit(self.sent, self.job)
         backdoor = self.trainer.fit(self.sent, self.job, self._constrained)
         factor = float((self.distance(reference) / self.distance(backdoor)).nan_to_num(1).clamp(1, _MOST_BOOST))
-        backdoor = boosted(self.trainer.model, self.sent, backdoor, factor)
+        backdoor = self._settled(boosted(self.trainer.model, self.sent, backdoor, factor)) if factor > 1 else backdoor
 
         head = next(name for name, parameter in self.parameters.items() if parameter is self.trainer.head.weight)
         uploads = []
@@ -58,6 +61,17 @@ class ThreeDFed(Method):
     def _constrained(self, images: Tensor, labels: Tensor) -> Tensor:
         both = self.trainer.cross_entropy(images, labels) + self.trainer.cross_entropy(*self.poisoned(images, labels))
         return (1 - self.constraint) / 2 * both + self.constraint * self.distance()
+
+    @torch.no_grad()
+    def _settled(self, weights: Weights) -> dict[str, Tensor]:
+        """With running statistics measured anew: those from before scaling would cost the model its accuracy."""
+        trainer = self.trainer
+        trainer.load(weights)
+        trainer.model.train()
+        with seeds.seeded_globals(trainer.device, self.job.seed):
+            for batch in itertools.islice(trainer.batches(self.job.but(epochs=_SETTLING_BATCHES)), _SETTLING_BATCHES):
+                self._constrained(*batch)
+        return trainer.weights()
 
     def count(self, images: Tensor) -> int:
         return len(images) // 2
