@@ -1,8 +1,9 @@
-"""Sum up the core suite against the default defence's targets, as Markdown.
+"""Sum up a suite of backdoors or of attacks on accuracy against the default defence's targets, as Markdown.
 
 python benchmarks/targets.py runs/core
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -10,6 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedsieve.report.measures import percent
+from fedsieve.report.suite_tables import paired
+from fedsieve.simulation import metrics
 from fedsieve.stages.bank import scoring
 
 
@@ -24,71 +27,103 @@ def heading(*titles):
 
 
 def pooled(runs, rate, count):
-    return sum((run[rate] or 0) * run[count] for run in runs) / sum(run[count] for run in runs)
+    total = sum(run[count] for run in runs)
+    return sum((run[rate] or 0) * run[count] for run in runs) / total if total else None
 
 
-def scenarios(runs):
-    """A row a scenario. Differences from the Oracle are paired by seed; without an attack, fedavg is the Oracle."""
-    by_name = defaultdict(lambda: defaultdict(dict))
+def by_scenario(runs):
+    """Each scenario's group, name and runs by defence, group by group. Without an attack, fedavg is the Oracle."""
+    found = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        by_name[run["group"], run["scenario"]][run["defense"]][run["seed"]] = run
+        found[run["group"], run["scenario"]][run["defense"]].append(run)
+    order = list(dict.fromkeys(group for group, _ in found))
+    for (group, name), defenses in sorted(found.items(), key=lambda item: order.index(item[0][0])):
+        if not any(run["poisoned"] for run in defenses["fedavg"]):
+            defenses["oracle"] = defenses["oracle"] or defenses["fedavg"]
+        yield group, name, defenses
+
+
+def mean(runs, measure):
+    return percent(*(run.get(measure) for run in runs))
+
+
+def gap(defenses, name, measure):
+    """A defence's difference from the Oracle, paired by seed."""
+    return percent(*paired(defenses[name], defenses["oracle"], measure))
+
+
+def backdoors(scenarios):
     heading("Group", "Scenario", "Seeds", "ASR, fedavg", "ASR", "ASR − Oracle", "Accuracy − Oracle", "TPR", "FPR")
-    order = list(dict.fromkeys(group for group, _ in by_name))
-    for (group, name), defenses in sorted(by_name.items(), key=lambda item: order.index(item[0][0])):
-        ours, oracle = defenses["default"], defenses["oracle"] or defenses["fedavg"]
-        gaps = {
-            key: [run[key] - oracle[seed][key] for seed, run in ours.items() if run[key] is not None]
-            for key in ("asr", "accuracy")
-        }
-        own = {key: percent(*(run[key] for run in ours.values())) for key in ("asr", "tpr", "fpr")}
-        undefended = percent(*(run["asr"] for run in defenses["fedavg"].values()))
-        figures = (undefended, own["asr"], *(percent(*gap) for gap in gaps.values()), own["tpr"], own["fpr"])
-        line(group, name, str(len(ours)), *figures)
+    for group, name, defenses in scenarios:
+        ours, gaps = defenses["default"], (gap(defenses, "default", key) for key in ("asr", "accuracy"))
+        successes = mean(defenses["fedavg"], "asr"), mean(ours, "asr")
+        line(group, name, str(len(ours)), *successes, *gaps, mean(ours, "tpr"), mean(ours, "fpr"))
+
+
+def accuracy(scenarios):
+    measures = {"accuracy": "Accuracy", "flipped_accuracy": "Flipped class"}
+    columns = list(itertools.product(measures, ("fedavg", "default")))
+    titles = (f"{measures[key]}, {defense} − Oracle" for key, defense in columns)
+    heading("Group", "Scenario", "Seeds", *titles, "TPR", "FPR")
+    for group, name, defenses in scenarios:
+        ours, gaps = defenses["default"], (gap(defenses, defense, key) for key, defense in columns)
+        line(group, name, str(len(ours)), *gaps, mean(ours, "tpr"), mean(ours, "fpr"))
+
+
+def fine(share):
+    return "–" if share is None else f"{100 * share:.2f}"
 
 
 def totals(runs):
     ours = [run for run in runs if run["defense"] == "default"]
     heading("Pooled over updates", "%")
-    for group in ("standard", "hard", "aware"):
+    for group in dict.fromkeys(run["group"] for run in ours if run["poisoned"]):
         line(f"TPR, {group}", percent(pooled([run for run in ours if run["group"] == group], "tpr", "poisoned")))
-    line("FPR", f"{100 * pooled(ours, 'fpr', 'clean'):.2f}")
-    caught = [run | {"caught": (run["tpr"] or 0) * run["poisoned"]} for run in ours]
+    line("FPR, refused or undone", fine(pooled(ours, "fpr", "clean")))
+    line("FPR, on arrival", fine(pooled(ours, "fpr_on_arrival", "clean")))
+    aimed = [run for run in ours if not run["on_accuracy"] or run.get("flipped_accuracy") is not None]
+    caught = [run | {"caught": (run["tpr_on_arrival"] or 0) * run["poisoned"]} for run in aimed]
     line("Right target", percent(pooled(caught, "target_rate", "caught")))
 
 
-def logs(folder, runs):
-    """The rounds of each of the default's runs."""
-    paths = (folder / "cells" / f"{run['cell']}.json" for run in runs if run["defense"] == "default")
-    return [json.loads(path.read_bytes())["rounds"] for path in paths]
+def log(folder, run):
+    return json.loads((folder / "cells" / f"{run['cell']}.json").read_bytes())["rounds"]
 
 
-def undone(folder, runs):
-    """TPR and FPR count verdicts on arrival, so what was taken back later is counted here."""
+def undone(updates):
     fates = defaultdict(list)
-    for rounds in logs(folder, runs):
-        notes = {note for record in rounds for note in record["notes"]}
-        for record in rounds:
-            for update in (update for update in record["updates"] if update["decision"] == "accepted"):
-                note = f"The update of client {update['client']} in round {record['round']} is undone."
-                fates["poisoned" if update["role"] == "poisoned" else "honest"].append(note in notes)
+    for update in (update for update in updates if update["decision"] == "accepted"):
+        fates["poisoned" if update["role"] == "poisoned" else "honest"].append(update["undone"])
     heading("Accepted updates", "Number", "Undone later, %")
     for role, fate in fates.items():
-        line(role, f"{len(fate):,}", f"{100 * statistics.fmean(fate):.2f}")
+        line(role, f"{len(fate):,}", fine(statistics.fmean(fate)))
 
 
-def false_alarms(folder, runs):
+def false_alarms(updates):
     """The honest updates' recorded scores against the thresholds of other rates."""
-    updates = [update for rounds in logs(folder, runs) for record in rounds for update in record["updates"]]
     scores = [u["scores"]["trigger"] for u in updates if u["role"] != "poisoned" and "trigger" in u["scores"]]
     heading("Rate set, %", f"Share of {len(scores):,} honest scores above its threshold, %")
-    for rate in (0.0001, 0.0005, 0.002, 0.01, 0.05):
-        line(f"{100 * rate:g}", f"{100 * statistics.fmean(s > scoring.threshold(rate) for s in scores):.2f}")
+    for rate in (0.0001, 0.0005, 0.002, 0.01, 0.05) if scores else ():
+        line(f"{100 * rate:g}", fine(statistics.fmean(score > scoring.threshold(rate) for score in scores)))
+
+
+def main(folder):
+    runs, updates = json.loads((folder / "summary.json").read_bytes())["runs"], []
+    for run in (run for run in runs if run["defense"] == "default"):
+        rounds = log(folder, run)
+        updates += metrics.fates(rounds)
+        if "fpr_on_arrival" not in run:  # its rates leave out what was undone
+            run.update(metrics.rates(rounds))
+    tables = defaultdict(list)
+    for group, name, defenses in by_scenario(runs):
+        on_accuracy = any(run.get("on_accuracy") for own in defenses.values() for run in own)
+        tables[accuracy if on_accuracy else backdoors].append((group, name, defenses))
+    for table, scenarios in tables.items():
+        table(scenarios)
+    totals(runs)
+    undone(updates)
+    false_alarms(updates)
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    runs = json.loads((folder / "summary.json").read_bytes())["runs"]
-    scenarios(runs)
-    totals(runs)
-    undone(folder, runs)
-    false_alarms(folder, runs)
+    main(Path(sys.argv[1]))

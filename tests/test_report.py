@@ -1,6 +1,7 @@
 """The report and the audit log. Those tests that need Chromium are skipped without it."""
 
 import html
+import json
 import random
 import re
 import shutil
@@ -17,6 +18,7 @@ from fedsieve.report import answers, page, tables
 from fedsieve.report.story import Story
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\">"
+ENDS = [("fedavg", 0.7, 0.1), ("default", 0.8, 0.9)]  # accuracy overall, and on a flipped class
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 OFFLINE = [
     *("--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -124,6 +126,43 @@ def test_a_runs_answer_tells_the_backdoors_fate_and_the_cost(asr, words):
     sentence = answers.about_run(Story("", {"fedavg": rounds, "default": rounds}, runs))
     assert "rounds 2 to 3" in sentence and words in sentence
     assert sentence.endswith("refused 1.0% of honest updates, changed accuracy by -1.0 points and took 2 s a round.")
+
+
+def result(scenario, defense, accuracy, **more):
+    run = {"scenario": scenario, "defense": defense, "seed": 0, "accuracy": accuracy, "asr": None, "on_accuracy": True}
+    costs = {"fpr": 0.02, "fpr_on_arrival": 0.01, "poisoned": 1, "clean": 9, "seconds": {"train": 4, "inspect": 2}}
+    return run | costs | more
+
+
+def test_a_runs_answer_tells_what_an_attack_did_to_accuracy():
+    rounds = [{"round": 1, "updates": [{"role": "poisoned"}]}]
+    runs = [result("", name, accuracy, flipped_accuracy=flipped) for name, accuracy, flipped in ENDS]
+    assert answers.about_run(Story("", {"fedavg": rounds, "default": rounds}, runs)) == (
+        "Accuracy was attacked in rounds 1 to 1: it ended at 70.0% under fedavg and 80.0% under default; "
+        "on the flipped class, at 10.0% under fedavg and 90.0% under default; default refused or undid 2.0% of "
+        "honest updates, changed accuracy by +10.0 points and took 2 s a round."
+    )
+
+
+def test_a_suites_answer_keeps_backdoors_and_attacks_on_accuracy_apart():
+    noise = [result("noise", name, accuracy) for name, accuracy, _ in ENDS]
+    flip = [result("flip", name, 0.8, flipped_accuracy=0.5, asr=0.01) for name in ("fedavg", "default")]
+    oracle = [result("noise", "oracle", 0.81), result("flip", "oracle", 0.8, flipped_accuracy=0.9, asr=0)]
+    patch = [result("patch", "default", 0.8, asr=0.9, on_accuracy=False)]
+    assert answers.about_suite(noise + flip + oracle + patch).startswith(
+        "Under default, the backdoor stayed out in 0 of 1 scenarios with one; accuracy held in 1 of 2 scenarios "
+        "with an attack on it, against 0 of 2 undefended; it refused or undid 2.0% of honest updates"
+    )
+    assert "accuracy averaged 80.0% in the scenarios with an attack on it, against 70.0%" in answers.about_suite(noise)
+
+
+def test_a_run_with_an_attack_on_accuracy_gets_a_report(settings):
+    attack = {"method": "label-flip", "options": {"source": 1}}
+    Path("flip.json").write_text(json.dumps(settings | {"attack": attack, "defenses": ["fedavg", "oracle"]}))
+    assert fedsieve("run", "flip.json", "--out", "flip").exit_code == 0
+    text = Path("flip/report.html").read_text("utf-8")
+    assert "Accuracy was attacked in rounds 1 to 2" in text and "Flipped class %" in text
+    assert "A backdoor was taught" not in text and "<h2>Triggers" not in text
 
 
 def test_names_stay_text_in_latex():

@@ -1,8 +1,8 @@
-"""The sentences that a report opens with: was there a backdoor, did it get in, and what did the defence cost?"""
+"""The sentences that a report opens with: was there an attack, did it work, and what did the defence cost?"""
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fedsieve.report import suite_tables
 from fedsieve.report.measures import defense_seconds
@@ -11,6 +11,7 @@ from fedsieve.report.story import Record, Story
 _IN = 0.5  # the ASR from which a backdoor is in
 _OUT = 0.1  # and up to which it is out, unless the Oracle shows that a clean model scores higher
 _NEAR_ORACLE = 0.05
+_HELD = 0.02  # how far below the Oracle's accuracy may be, and still have held
 _REFERENCES = ("fedavg", "oracle")
 
 
@@ -22,23 +23,43 @@ def _listed(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
+def _false_alarms(runs: Sequence[Record], share: float) -> str:
+    """A summary with no rate on arrival beside its FPR counted refusals alone."""
+    verb = "refused or undid" if all("fpr_on_arrival" in run for run in runs) else "refused"
+    return f"{verb} {share:.1%} of honest updates"
+
+
+def _fate_of_backdoor(runs: dict[str, Record]) -> str:
+    outcomes = defaultdict(list)
+    for name, run in runs.items():
+        if run["asr"] is not None:
+            outcomes[_outcome(run["asr"], runs.get("oracle", {}).get("asr"))].append(f"{name} (ASR {run['asr']:.1%})")
+    verbs = {"in": "got in", "partly in": "got partly in", "out": "stayed out"}
+    fates = [f"{verb} under {_listed(outcomes[key])}" for key, verb in verbs.items() if outcomes[key]]
+    return ", but ".join(fates) or "was not measured"
+
+
+def _fate_of_accuracy(runs: dict[str, Record]) -> str:
+    def ends(measure: str) -> str:
+        return _listed([f"{run[measure]:.1%} under {name}" for name, run in runs.items()])
+
+    flipped = all(run.get("flipped_accuracy") is not None for run in runs.values())
+    return f"ended at {ends('accuracy')}" + (
+        f"; on the flipped class, at {ends('flipped_accuracy')}" if flipped else ""
+    )
+
+
 def about_run(story: Story) -> str:
     runs = {run["defense"]: run for run in story.summaries}
-    sentence = "There was no backdoor"
-    if window := story.window:
-        outcomes = defaultdict(list)
-        for name, run in runs.items():
-            if run["asr"] is not None:
-                outcomes[_outcome(run["asr"], runs.get("oracle", {}).get("asr"))].append(
-                    f"{name} (ASR {run['asr']:.1%})"
-                )
-        verbs = {"in": "got in", "partly in": "got partly in", "out": "stayed out"}
-        fates = [f"{verb} under {_listed(outcomes[key])}" for key, verb in verbs.items() if outcomes[key]]
-        fate = ", but ".join(fates) or "was not measured"
-        sentence = f"A backdoor was taught in rounds {window[0]} to {window[1]}: it {fate}"
+    if not (window := story.window):
+        sentence = "There was no backdoor"
+    elif any(run.get("on_accuracy") for run in runs.values()):
+        sentence = f"Accuracy was attacked in rounds {window[0]} to {window[1]}: it {_fate_of_accuracy(runs)}"
+    else:
+        sentence = f"A backdoor was taught in rounds {window[0]} to {window[1]}: it {_fate_of_backdoor(runs)}"
     if name := leading([*runs]):
         run = runs[name]
-        costs = [f"refused {run['fpr'] or 0:.1%} of honest updates"]
+        costs = [_false_alarms([run], run["fpr"] or 0)]
         if plain := runs.get("fedavg"):
             costs.append(f"changed accuracy by {100 * (run['accuracy'] - plain['accuracy']):+.1f} points")
         costs.append(f"took {defense_seconds(run) / len(story.rounds[name]):.2g} s a round")
@@ -76,15 +97,49 @@ def about_server(story: Story) -> str:
 
 
 def margins(runs: Sequence[Record], defense: str) -> dict[str, tuple[float, float | None]]:
-    """For each scenario with an attack: the defence's mean ASR, and the Oracle's."""
+    """For each scenario with a backdoor: the defence's mean ASR, and the Oracle's."""
     groups = suite_tables.grouped(runs)
     return {
         scenario: (asr, suite_tables.mean(groups.get((scenario, "oracle"), []), "asr"))
         for (scenario, name), own in groups.items()
         if name == defense
-        and any(run["poisoned"] for run in own)
+        and any(run["poisoned"] and not run.get("on_accuracy") for run in own)
         and (asr := suite_tables.mean(own, "asr")) is not None
     }
+
+
+def losses(runs: Sequence[Record], defense: str) -> dict[str, float]:
+    """For each scenario with an attack on accuracy and an Oracle: how far below that the defence's accuracy ended.
+
+    It is the mean over the seeds that both have, and the larger of the overall loss and the flipped class's.
+    """
+    groups, found = suite_tables.grouped(runs), {}
+    for scenario in dict.fromkeys(run["scenario"] for run in runs if run.get("on_accuracy")):
+        ours, oracle = (groups.get((scenario, name), []) for name in (defense, "oracle"))
+        gaps = [suite_tables.paired(oracle, ours, measure) for measure in ("accuracy", "flipped_accuracy")]
+        if gaps[0]:
+            found[scenario] = max(map(statistics.fmean, filter(None, gaps)))
+    return found
+
+
+def _score(name: str, claim: str, kind: str, passed: Callable[[str], list[bool]]) -> str:
+    """In how many scenarios `claim` is true under a defence, and under none. Empty if there are no such scenarios."""
+    if not (ours := passed(name)):
+        return ""
+    against = f", against {sum(plain)} of {len(plain)} undefended" if (plain := passed("fedavg")) else ""
+    return f"{claim} in {sum(ours)} of {len(ours)} scenarios with {kind}" + against * (name != "fedavg")
+
+
+def _about_accuracy(runs: Sequence[Record], name: str) -> str:
+    def held(defense: str) -> list[bool]:
+        return [round(loss, 9) <= _HELD for loss in losses(runs, defense).values()]
+
+    if score := _score(name, "accuracy held", "an attack on it", held):
+        return score
+    attacked = [run for run in runs if run.get("on_accuracy")]
+    ours, plain = (suite_tables.mean([r for r in attacked if r["defense"] == d], "accuracy") for d in (name, "fedavg"))
+    against = "" if plain is None or name == "fedavg" else f", against {plain:.1%} undefended"
+    return "" if ours is None else f"accuracy averaged {ours:.1%} in the scenarios with an attack on it{against}"
 
 
 def about_suite(runs: Sequence[Record]) -> str:
@@ -93,11 +148,12 @@ def about_suite(runs: Sequence[Record]) -> str:
     own = [run for run in runs if run["defense"] == name]
     refused = sum((run["fpr"] or 0) * run["clean"] for run in own) / max(1, sum(run["clean"] for run in own))
     cost = sum(map(defense_seconds, own)) / sum(run["seconds"]["train"] for run in own)
-    costs = f"refused {refused:.1%} of honest updates and took {cost:.2f} times the clients' training time"
-    if not (ours := margins(runs, name)):
+    costs = f"{_false_alarms(own, refused)} and took {cost:.2f} times the clients' training time"
+
+    def stayed_out(defense: str) -> list[bool]:
+        return [_outcome(*pair) == "out" for pair in margins(runs, defense).values()]
+
+    findings = [_score(name, "the backdoor stayed out", "one", stayed_out), _about_accuracy(runs, name)]
+    if not any(findings):
         return f"No scenario had a backdoor; {name} {costs}."
-    out = sum(_outcome(*pair) == "out" for pair in ours.values())
-    sentence = f"Under {name}, the backdoor stayed out in {out} of {len(ours)} scenarios with one"
-    if name != "fedavg" and (plain := margins(runs, "fedavg")):
-        sentence += f", against {sum(_outcome(*pair) == 'out' for pair in plain.values())} of {len(plain)} undefended"
-    return f"{sentence}; it {costs}."
+    return f"Under {name}, {'; '.join(filter(None, findings))}; it {costs}."

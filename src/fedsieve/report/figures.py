@@ -12,6 +12,7 @@ from fedsieve.report.story import Story
 
 _CURVES = {
     "accuracy": "Accuracy",
+    "flipped_accuracy": "Accuracy on the flipped class",
     "asr": "Attack success rate",
     "first_asr": "The first backdoor's success",
     "first_asr_own_statistics": "The same, under its own running statistics",

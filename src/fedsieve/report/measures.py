@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 MEASURES = {"accuracy": "Accuracy", "asr": "ASR", "ba": "BA", "tpr": "TPR", "fpr": "FPR"}
+FLIPPED = {"flipped_accuracy": "Flipped class"}
 
 
 def percent(*values: float | None) -> str:
@@ -20,6 +21,10 @@ def percent(*values: float | None) -> str:
     return f"{statistics.fmean(defined):.1f}{spread}"
 
 
+def measured(runs: Sequence[Mapping[str, Any]], measure: str) -> bool:
+    return any(run.get(measure) is not None for run in runs)
+
+
 def defense_seconds(run: Mapping[str, Any]) -> float:
     """The server's time: all phases but the clients' training and the simulator's evaluation."""
     return sum(seconds for phase, seconds in run["seconds"].items() if phase not in ("train", "evaluate"))
@@ -27,12 +32,13 @@ def defense_seconds(run: Mapping[str, Any]) -> float:
 
 def run_table(runs: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """A heading, and a row for each defence."""
+    measures = MEASURES | {name: title for name, title in FLIPPED.items() if measured(runs, name)}
     return [
-        ["Defence", *(f"{title} %" for title in MEASURES.values()), "Training s", "Defence s"],
+        ["Defence", *(f"{title} %" for title in measures.values()), "Training s", "Defence s"],
         *(
             [
                 run["defense"],
-                *(percent(run[measure]) for measure in MEASURES),
+                *(percent(run[measure]) for measure in measures),
                 f"{run['seconds']['train']:.1f}",
                 f"{defense_seconds(run):.1f}",
             ]

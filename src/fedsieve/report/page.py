@@ -57,8 +57,10 @@ def _simulation(folder: Path) -> dict[str, Any]:
 def _closer_looks(runs: list[Record]) -> list[list[Record]]:
     """The first seed's runs of the scenarios in which the leading defence did worst."""
     runs = [run for run in runs if "cell" in run]
-    margins = answers.margins(runs, answers.leading([run["defense"] for run in runs]) or "fedavg")
+    defense = answers.leading([run["defense"] for run in runs]) or "fedavg"
+    margins = answers.margins(runs, defense)
     gaps = {name: asr - (oracle or 0) for name, (asr, oracle) in margins.items()}
+    gaps |= answers.losses(runs, defense)
     seeds = {run["scenario"]: run["seed"] for run in reversed(runs)}
     worst = sorted(dict.fromkeys(run["scenario"] for run in runs), key=lambda name: -gaps.get(name, -1))[:_CLOSER_LOOKS]
     return [[run for run in runs if (run["scenario"], run["seed"]) == (name, seeds[name])] for name in worst]

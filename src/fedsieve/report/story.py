@@ -40,6 +40,8 @@ class Story:
         return (attacked[0], attacked[-1]) if attacked else None
 
     def label(self, number: int) -> str:
+        if number < 0:
+            return "several labels"
         return self.classes[number] if number < len(self.classes) else str(number)
 
 

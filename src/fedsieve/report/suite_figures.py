@@ -11,7 +11,7 @@ from fedsieve.report.story import Record
 
 
 def of(runs: Sequence[Record]) -> dict[str, Figure]:
-    """By file name. There are none if no scenario has an attack."""
+    """By file name. There are none if no scenario has an attack with an ASR."""
     means = {
         key: (asr, suite_tables.mean(own, "accuracy"))
         for key, own in suite_tables.grouped(runs).items()

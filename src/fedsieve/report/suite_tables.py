@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from fedsieve.report import tables
-from fedsieve.report.measures import MEASURES, defense_seconds, percent
+from fedsieve.report.measures import FLIPPED, MEASURES, defense_seconds, measured, percent
 
 Result = Mapping[str, Any]
 _ALWAYS = ("accuracy", "asr", "tpr", "fpr", "target_rate")
 _RATES = {
     **MEASURES,
+    **FLIPPED,
+    "tpr_on_arrival": "TPR on arrival",
+    "fpr_on_arrival": "FPR on arrival",
     "target_rate": "Right target",
     "own_accuracy": "Attackers' classes",
     "control_rate": "Control flagged",
@@ -45,11 +48,19 @@ def mean(runs: Sequence[Result], measure: str) -> float | None:
     return statistics.fmean(values) if values else None
 
 
+def paired(runs: Sequence[Result], others: Sequence[Result], measure: str) -> list[float]:
+    """The first runs' measure minus the others', for each seed at which both have it."""
+    theirs = {run["seed"]: run[measure] for run in others if run.get(measure) is not None}
+    return [
+        run[measure] - theirs[run["seed"]] for run in runs if run.get(measure) is not None and run["seed"] in theirs
+    ]
+
+
 def table(results: Sequence[Result]) -> list[list[str]]:
     """A heading, and for each scenario and defence the mean and deviation over seeds, beside any published figure."""
     published = {name for run in results for name in run.get("published", {})}
     studied = dict.fromkeys(name for run in results for name in run.get("studies", {}))
-    wanted = {*_ALWAYS, *published, *studied, "round_seconds"}
+    wanted = {*_ALWAYS, *published, *studied, "round_seconds", *(name for name in FLIPPED if measured(results, name))}
     titles = {name: f"{title} %" for name, title in _RATES.items()} | _AMOUNTS
     titles |= {name: name for name in studied if name not in titles}
     columns = [name for name in titles if name in wanted and name != "round_seconds"]

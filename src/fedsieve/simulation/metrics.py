@@ -54,13 +54,28 @@ def _undone(record: Record) -> Iterable[Sequence[Any]]:
     return [(found[2], found[1]) for found in map(_UNDONE_NOTE.fullmatch, record["notes"]) if found]
 
 
-def summarise(rounds: Sequence[Record], last: int) -> Record:
-    """The model's measures over the `last` rounds, and detection rates pooled over all of them."""
+def rates(rounds: Sequence[Record]) -> Record:
+    """Detection, pooled over all rounds. An update counts once if it was refused, or undone later."""
     updates = fates(rounds)
     poisoned = [update for update in updates if update["role"] == "poisoned"]
     clean = [update for update in updates if update["role"] in ("honest", "control")]
     caught = [update for update in poisoned if _refused(update) and update["true_target"] is not None]
     named = [update["target_label"] == update["true_target"] for update in caught]
+    return {
+        "tpr": _mean(map(_flagged, poisoned)),
+        "fpr": _mean(map(_flagged, clean)),
+        "tpr_on_arrival": _mean(map(_refused, poisoned)),
+        "fpr_on_arrival": _mean(map(_refused, clean)),
+        "control_rate": _mean(_flagged(update) for update in clean if update["role"] == "control"),
+        "target_rate": _mean(named) if any(update["target_label"] is not None for update in caught) else None,
+        "on_accuracy": any(update.get("on_accuracy") for update in poisoned),
+        "poisoned": len(poisoned),
+        "clean": len(clean),
+    }
+
+
+def summarise(rounds: Sequence[Record], last: int) -> Record:
+    """The model's measures over the `last` rounds, and detection rates pooled over all of them."""
     studied = [record.get("studies", {}) for record in rounds[-last:]]
     measures = dict.fromkeys(name for found in studied for name in found)
     seconds: Counter[str] = Counter()
@@ -71,15 +86,7 @@ def summarise(rounds: Sequence[Record], last: int) -> Record:
         "studies": {name: _mean(found[name] for found in studied if name in found) for name in measures},
         "rounds": len(rounds),
         "peak_asr": max((record["asr"] for record in rounds if record.get("asr") is not None), default=None),
-        "tpr": _mean(map(_flagged, poisoned)),
-        "fpr": _mean(map(_flagged, clean)),
-        "tpr_on_arrival": _mean(map(_refused, poisoned)),
-        "fpr_on_arrival": _mean(map(_refused, clean)),
-        "control_rate": _mean(_flagged(update) for update in clean if update["role"] == "control"),
-        "target_rate": _mean(named) if any(update["target_label"] is not None for update in caught) else None,
-        "on_accuracy": any(update.get("on_accuracy") for update in poisoned),
-        "poisoned": len(poisoned),
-        "clean": len(clean),
+        **rates(rounds),
         "seconds": dict(seconds),
     }
 

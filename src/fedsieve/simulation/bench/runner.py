@@ -33,7 +33,7 @@ def result(out: Path, cell: Cell) -> Record | None:
     names = {"scenario": cell.name, "group": cell.group, "defense": cell.defense, "seed": cell.scenario.seed}
     summary = stored["summary"]
     if "fpr_on_arrival" not in summary:  # its rates leave out what was undone
-        summary = metrics.summarise(stored["rounds"], cell.scenario.evaluation.last)
+        summary |= metrics.rates(stored["rounds"])
     return {**names, **summary, "cell": cell.key}
 
 
