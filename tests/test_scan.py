@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from helpers import cohort, defense, fedsieve, nudged, same, tiny_model
 from PIL import Image
+from torch import nn
 
 from fedsieve import checkpoints
 
@@ -60,6 +62,46 @@ def scan(*options):
 
 def read(path):
     return checkpoints.CheckpointFiles(tiny_model(), {0: path})[0]
+
+
+def save_pretrained(folder, state, shards=1):
+    """As transformers does."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text("{}")
+    names = [f"model-{at + 1:05}-of-{shards:05}.safetensors" for at in range(shards)]
+    places = {key: names[at % shards] if shards > 1 else "model.safetensors" for at, key in enumerate(state)}
+    for name in set(places.values()):
+        safetensors.torch.save_file({key: state[key] for key in state if places[key] == name}, Path(folder, name))
+    if shards > 1:
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def adapted_model():
+    """With the names that peft gives to a LoRA layer, and to a head that is trained whole."""
+
+    def adapter(*sizes):
+        return nn.ModuleDict({"default": nn.Linear(*sizes, bias=False)})
+
+    def frozen(*sizes):
+        return nn.Linear(*sizes).requires_grad_(False)
+
+    fc = nn.ModuleDict({"base_layer": frozen(64, 5), "lora_A": adapter(64, 2), "lora_B": adapter(2, 5)})
+    head = nn.ModuleDict({"original_module": frozen(5, 3), "modules_to_save": adapter(5, 3)})
+
+    class Adapted(nn.ModuleDict):
+        def forward(self, images):
+            fc, head, x = *self.base_model.model.values(), images.flatten(1)
+            return head.modules_to_save.default(fc.base_layer(x) + fc.lora_B.default(fc.lora_A.default(x)))
+
+    return Adapted({"base_model": nn.ModuleDict({"model": nn.ModuleDict({"fc": fc, "head": head})})})
+
+
+def save_adapter(folder, state):
+    """As peft does."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "adapter_config.json").write_text("{}")
+    saved = {k.replace(".modules_to_save", "").replace(".default", ""): t for k, t in state.items() if ".default" in k}
+    safetensors.torch.save_file(saved, Path(folder, "adapter_model.safetensors"))
 
 
 def test_every_format_gives_the_librarys_aggregate(sent):

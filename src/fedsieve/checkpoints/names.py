@@ -1,0 +1,85 @@
+"""Libraries that save tensors under other names than the model's, or leave some out."""
+
+import re
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve.core import uploads
+from fedsieve.core.layout import Layout, unwrapped
+
+_PEFT_PREFIX = "base_model.model."
+
+
+class Names:
+    """Turns a state dict as it was saved into the model's. `base` has what an adapter file leaves out."""
+
+    def __init__(self, model: nn.Module, base: Mapping[str, Tensor] | None) -> None:
+        self.layout = Layout(model)
+        self._model = model
+        state = model.state_dict(keep_vars=True)
+        self._state = {name: state[key] for name, key in unwrapped(state).items()}
+        if base is None:
+            self._base = {name: tensor.detach() for name, tensor in self._state.items() if not tensor.requires_grad}
+        else:
+            self._base = {name: base[key] for name, key in unwrapped(base).items()}
+
+    def restored(self, saved: Any) -> Any:
+        """As much of the model's state dict as `saved` stands for."""
+        state = uploads.as_state_dict(self.layout, saved)
+        if not isinstance(state, Mapping) or state.keys() == self._state.keys():
+            return state
+        if self.is_adapter(state):
+            adapters = set(self._peft.values())
+            rest = {name: tensor for name, tensor in self._base.items() if name not in adapters}
+            state = rest | self._renamed(state, self._peft)
+        elif state.keys() & self._transformers.keys():
+            state = self._renamed(state, self._transformers)
+        # safetensors stores tied tensors under one of their names.
+        tied = [(name, kept) for slot in self.layout.slots for kept in slot.names for name in slot.names]
+        return {name: state[kept] for name, kept in tied if kept in state} | dict(state)
+
+    def fitted(self, saved: Any) -> Mapping[str, Tensor] | None:
+        """The model's state dict, if `saved` stands for tensors of all its names and shapes."""
+        state = self.restored(saved)
+        if not isinstance(state, Mapping) or state.keys() != self._state.keys():
+            return None
+        fits = all(isinstance(t, Tensor) and t.shape == self._state[name].shape for name, t in state.items())
+        return state if fits else None
+
+    def is_adapter(self, saved: Any) -> bool:
+        return isinstance(saved, Mapping) and not self._peft.keys().isdisjoint(saved)
+
+    def _renamed(self, saved: Mapping[str, Any], table: dict[str, str]) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for key, tensor in saved.items():
+            name = table.get(key, key)
+            if name in state and not torch.equal(state[name], tensor):
+                raise ValueError(f"it holds two different tensors for {name!r}")
+            state[name] = tensor
+        return state
+
+    @cached_property
+    def _peft(self) -> dict[str, str]:
+        """The model's name for each of peft's, which lack the adapter's name. With several adapters, none is known."""
+        adapter, *others = getattr(self._model, "peft_config", None) or ["default"]
+        part = rf"\.{re.escape(adapter)}(?=\.|$)"
+        cuts = (part, rf"\.modules_to_save{part}", rf"(?<=magnitude_vector){part}\.weight")
+        table = {re.sub(cut, "", name): name for name in self._state for cut in cuts if re.search(cut, name)}
+        table |= {_PEFT_PREFIX + key: name for key, name in table.items()}
+        return {} if others else {key: name for key, name in table.items() if key not in self._state}
+
+    @cached_property
+    def _transformers(self) -> dict[str, str]:
+        """The model's name for each that transformers 5 changes on saving, to that of its earlier releases."""
+        library = sys.modules.get("transformers.core_model_loading")
+        if library is None or not isinstance(self._model, sys.modules["transformers"].PreTrainedModel):
+            return {}
+        state = {name: tensor.detach() for name, tensor in self._state.items()}
+        names = {id(tensor): name for name, tensor in state.items()}
+        saved = library.revert_weight_conversion(self._model, dict(state))
+        return {key: names[id(tensor)] for key, tensor in saved.items() if id(tensor) in names}
