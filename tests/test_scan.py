@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import resource
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -18,6 +19,7 @@ from PIL import Image
 from torch import nn
 
 from fedsieve import checkpoints
+from fedsieve.core import audit
 
 SERVER = [
     "--model",
@@ -229,3 +231,153 @@ def test_hostile_files_are_refused_under_a_memory_cap(sent):
     }
     assert {client: part for client, part in expected.items() if part in reasons[client]} == expected
     assert (done.returncode, Path("ran").exists()) == (1, False)
+
+
+def clients_of(findings):
+    return [verdict["client"] for verdict in findings["verdicts"]]
+
+
+def skipped_by(findings):
+    return {entry["path"]: entry["maybe_client"] for entry in findings["skipped"]}
+
+
+def all_files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def test_a_checkpoint_of_any_name_is_judged_and_the_rest_is_listed(sent):
+    write_round(sent, count=2)
+    for seed, name in enumerate(("a.pth.tar", "b.weights", "c")):
+        torch.save(nudged(sent, 10 + seed), f"round/{name}")
+    for stray in ("round/notes.txt", "round/._a.pt", "images/Thumbs.db"):
+        Path(stray).write_text("stray")
+    code, findings = scan("--recipe", "fedavg")
+    assert (code, clients_of(findings)) == (0, ["a", "b", "c", "client-0", "client-1"])
+    assert skipped_by(findings) == {"round/notes.txt": False, "round/._a.pt": False, "images/Thumbs.db": False}
+
+
+@pytest.mark.parametrize("name", ["site.h5", "site.pt.gz", ".site.pt", ".incoming/site.pt"])
+def test_a_round_is_not_clean_while_a_skipped_file_may_be_a_clients(sent, name):
+    write_round(sent)
+    assert scan("--recipe", "fedavg")[0] == 0
+    Path("round", name).parent.mkdir(exist_ok=True)
+    Path("round", name).write_bytes(b"\x89HDF")
+    code, findings = scan("--recipe", "fedavg")
+    shown = f"round/{Path(name).parts[0]}"
+    assert (code, findings["round"], skipped_by(findings)) == (3, 1, {shown: True})
+    assert f"Skipped {shown}" in fedsieve("scan", "round", *SERVER, "--recipe", "fedavg").stdout
+
+
+@pytest.mark.parametrize("recipe", ["default", "foolsgold"])
+def test_a_round_scanned_again_after_a_late_file_counts_once(sent, recipe):
+    def history(name, rounds):
+        for seed, count in rounds:
+            shutil.rmtree("round", ignore_errors=True)
+            write_round(sent, seed, count)
+            scan("--recipe", recipe, "--state", f"{name}.state", "--audit", f"{name}.jsonl", "--out", f"{name}.pt")
+        return [(record["round"], len(record["updates"])) for record in audit.read(Path(f"{name}.jsonl"))]
+
+    late = history("late", [(0, 4), (0, 5), (1, 5), (1, 6), (1, 7), (2, 7)])
+    assert late == [(1, 5), (2, 7), (3, 7)]
+    if recipe == "foolsgold":
+        assert history("prompt", [(0, 5), (1, 7), (2, 7)]) == late
+        assert same(read("late.pt"), read("prompt.pt"))
+    write_round(sent, 1)
+    code, text = scan("--recipe", recipe, "--state", "late.state")
+    assert (code, "judged as round 2" in text) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["--out", "--next", "--state", "--audit"])
+@pytest.mark.parametrize("name", ["round/client-3.pth", "round/site/model.safetensors", "link.pt"])
+def test_no_option_overwrites_a_clients_file(sent, option, name):
+    write_round(sent)
+    save_pretrained("round/site", nudged(sent, 9))
+    Path("link.pt").hardlink_to("round/client-4.pth")
+    before = all_files()
+    code, text = scan("--recipe", "fedavg", option, name)
+    assert (code, "belongs to client" in text, all_files() == before) == (2, True, True)
+
+
+def test_the_servers_own_files_may_lie_in_the_rounds_folder(sent):
+    options = ["--recipe", "fedavg", "--out", "round/next.pt", "--state", "round/kept", "--audit", "round/audit"]
+    for seed in (0, 0, 1):
+        write_round(sent, seed)
+        code, findings = scan(*options)
+        assert (code, findings["round"], len(findings["verdicts"])) == (0, seed + 1, 7)
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        ["--out", "global.pt/a.pt"],
+        ["--out", "a.pt", "--next", "global.pt/a.pt"],
+        ["--out", "a.pt", "--audit", "images"],
+    ],
+)
+def test_a_file_that_cannot_be_written_leaves_all_as_it_was(sent, failing):
+    write_round(sent)
+    scan("--recipe", "fedavg", "--audit", "audit.jsonl")
+    write_round(sent, 1)
+    before = all_files()
+    assert scan("--recipe", "fedavg", "--audit", "audit.jsonl", *failing)[0] == 2
+    assert all_files() == before
+
+
+def test_the_state_of_an_earlier_release_goes_on(sent):
+    shutil.copy(Path(__file__).parent / "stored/scan-format-1.state", "scan.state")
+    write_round(sent, 1)
+    code, findings = scan()
+    assert (code, findings["round"], len(findings["verdicts"])) == (3, 2, 7)
+
+
+def test_pretrained_folders_serve_as_clients_and_as_the_broadcast(sent):
+    save_pretrained("base", sent, 2)
+    for at, (name, update) in enumerate(cohort(sent, 3).items()):
+        save_pretrained(f"round/{name}", update, 1 + at)
+    torch.save({"lr": 0.1}, "round/client-0/training_args.bin")
+    code, findings = scan("--recipe", "fedavg", "--broadcast", "base")
+    assert (code, clients_of(findings)) == (0, ["client-0", "client-1", "client-2"])
+    assert skipped_by(findings)["round/client-0/training_args.bin"] is False
+
+
+def test_adapters_are_completed_from_the_broadcast(sent):
+    torch.save(sent := adapted_model().state_dict(), "global.pt")
+    for name, update in (updates := cohort(sent, 2)).items():
+        save_adapter(f"round/{name}", update)
+    assert scan("--recipe", "fedavg", "--model", "test_scan:adapted_model", "--out", "next.pt")[0] == 0
+    mean = {name: sum(update[name] for update in updates.values()) / 2 for name in sent if ".default" in name}
+    torch.testing.assert_close(torch.load("next.pt"), dict(sent) | mean)
+
+
+def test_a_choice_between_two_models_in_a_file_is_told(sent):
+    write_round(sent, count=2)
+    torch.save({"model": nudged(sent, 8), "ema": nudged(sent, 9)}, "round/two.pt")
+    assert "'ema'" in scan("--recipe", "fedavg")[1]["notes"][-1]
+
+
+def test_the_aggregate_keeps_the_broadcasts_wrapper_prefix(sent):
+    write_round(sent)
+    torch.save(wrapped := {f"module.{name}": tensor for name, tensor in sent.items()}, "global.pt")
+    scan("--recipe", "fedavg", "--out", "next.pt")
+    assert list(torch.load("next.pt")) == list(wrapped)
+
+
+def oblong_model():
+    return nn.Sequential(nn.AvgPool2d(40), nn.Linear(8, 2), nn.Flatten(), nn.Linear(12, 3))
+
+
+@pytest.mark.parametrize(("stored", "options"), [((240, 320), []), ((30, 30), ["--size", "240x320"])])
+def test_oblong_images_are_taken_at_their_own_size_or_resized(sent, stored, options):
+    for path in Path("images").iterdir():
+        Image.effect_noise(stored[::-1], 50).save(path)
+    torch.save(sent := oblong_model().state_dict(), "global.pt")
+    write_round(sent, count=2)
+    assert scan("--recipe", "fedavg", "--model", "test_scan:oblong_model", *options)[0] == 0
+    assert "--size must be" in scan("--size", "240x")[1]
+
+
+def test_blank_images_are_refused(sent):
+    write_round(sent)
+    for level, path in enumerate(Path("images").iterdir()):
+        Image.new("L", (8, 8), level).save(path)
+    assert "are blank" in scan()[1]

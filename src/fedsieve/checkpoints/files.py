@@ -1,6 +1,5 @@
 """Checkpoints as a round's updates."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedsieve.checkpoints import nests, pretrained
+from fedsieve.checkpoints import fingerprints, nests, pretrained
 from fedsieve.checkpoints.limits import Limits
 from fedsieve.checkpoints.names import Names
 from fedsieve.core.verdict import ClientId
@@ -65,14 +64,9 @@ class CheckpointFiles(Mapping[ClientId, Mapping[str, Tensor]]):
         try:
             parts = pretrained.parts(self._paths[client])
             self._limits.check(sum(part.stat().st_size for part in parts), "the files have")
-            return "".join(digest(part) for part in parts if part.is_file())
+            return "".join(fingerprints.of_file(part) for part in parts if part.is_file())
         except (ValueError, OSError):
             return ""
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read(path: Path, limits: Limits) -> Mapping[str, Tensor]:

@@ -65,7 +65,7 @@ def _load_pytorch(path: Path, archive: zipfile.ZipFile, limits: Limits) -> Any:
     # Mapped into memory, compressed bytes would be taken for weights.
     if not pickled or any(member.compress_type != zipfile.ZIP_STORED for member in members):
         raise ValueError("the file is a zip archive, but not as NumPy or PyTorch writes one")
-    stand_ins = {}
+    stand_ins: dict[str, Any] = {}
     for member in pickled:
         stand_ins |= pickles.screen(_unpacked(archive, member), limits)
     safe: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]

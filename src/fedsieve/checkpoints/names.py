@@ -30,6 +30,8 @@ class Names:
 
     def restored(self, saved: Any) -> Any:
         """As much of the model's state dict as `saved` stands for."""
+        if self._has_all_names(saved):
+            return saved
         state = uploads.as_state_dict(self.layout, saved)
         if not isinstance(state, Mapping) or state.keys() == self._state.keys():
             return state
@@ -46,10 +48,16 @@ class Names:
     def fitted(self, saved: Any) -> Mapping[str, Tensor] | None:
         """The model's state dict, if `saved` stands for tensors of all its names and shapes."""
         state = self.restored(saved)
-        if not isinstance(state, Mapping) or state.keys() != self._state.keys():
+        if not self._has_all_names(state):
             return None
-        fits = all(isinstance(t, Tensor) and t.shape == self._state[name].shape for name, t in state.items())
-        return state if fits else None
+        pairs = ((state[key], self._state[name]) for name, key in unwrapped(state).items())
+        return (
+            state if all(isinstance(theirs, Tensor) and theirs.shape == ours.shape for theirs, ours in pairs) else None
+        )
+
+    def _has_all_names(self, saved: Any) -> bool:
+        named = isinstance(saved, Mapping) and all(isinstance(key, str) for key in saved)
+        return named and unwrapped(saved).keys() == self._state.keys()
 
     def is_adapter(self, saved: Any) -> bool:
         return isinstance(saved, Mapping) and not self._peft.keys().isdisjoint(saved)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsieve.core.layout import unwrapped
+
 _USUAL = ("state_dict", "model", "model_state_dict")
 Place = tuple[str, ...]
 
@@ -40,7 +42,8 @@ def _nests(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
 
 
 def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    return all(tensor is second[name] or torch.equal(tensor, second[name]) for name, tensor in first.items())
+    keys = unwrapped(second)
+    return all(torch.equal(first[key], second[keys[name]]) for name, key in unwrapped(first).items())
 
 
 def _named(places: list[Place]) -> str:

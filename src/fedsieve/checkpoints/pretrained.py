@@ -1,6 +1,7 @@
 """The folders that `save_pretrained` writes, in transformers and in peft."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from fedsieve.checkpoints.limits import Limits
 
 _INDEX = ".index.json"
 # In the order in which `from_pretrained` looks for them.
-WEIGHTS = (
+_WEIGHTS = (
     "model.safetensors",
     "model.safetensors" + _INDEX,
     "pytorch_model.bin",
@@ -17,21 +18,27 @@ WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+_CONFIGS = ("config.json", "adapter_config.json")
+_SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.\w+")
 _LARGEST_INDEX = 16 << 20
 
 
 def is_saved(folder: Path) -> bool:
     """Whether `save_pretrained` wrote here. A lone model.safetensors may be anybody's."""
     names = {path.name for path in folder.iterdir()}
-    weights = names.intersection(WEIGHTS)
-    return bool(weights) and any(n in ("config.json", "adapter_config.json") or n.endswith(_INDEX) for n in names)
+    return not names.isdisjoint(_WEIGHTS) and any(name in _CONFIGS or name.endswith(_INDEX) for name in names)
+
+
+def is_part(file: Path) -> bool:
+    """Whether `save_pretrained` gives its files such a name."""
+    return file.name in (*_WEIGHTS, *_CONFIGS) or bool(_SHARD.fullmatch(file.name))
 
 
 def parts(path: Path) -> list[Path]:
     """The files that make up a checkpoint: itself, a folder's weights, or an index and then its shards."""
     if path.is_dir():
-        if not (found := [path / name for name in WEIGHTS if (path / name).is_file()]):
-            raise ValueError(f"the folder holds none of {', '.join(WEIGHTS)}")
+        if not (found := [path / name for name in _WEIGHTS if (path / name).is_file()]):
+            raise ValueError(f"the folder holds none of {', '.join(_WEIGHTS)}")
         path = found[0]
     return [path, *_shards(path)] if path.name.endswith(_INDEX) else [path]
 

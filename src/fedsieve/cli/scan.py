@@ -1,6 +1,7 @@
 """`fedsieve scan`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ EXIT_CODES = {"clean": 0, "flagged": 1, "inconclusive": 3}
 _MEANINGS = {
     "clean": "no update was flagged.",
     "flagged": "at least one update was refused or repaired.",
-    "inconclusive": "nothing was flagged, but the defence could not judge at full strength.",
+    "inconclusive": "nothing was flagged, but the defence could not judge everything at full strength.",
 }
 
 
@@ -25,7 +26,7 @@ def scan(
     images: Annotated[Path | None, Option(help="A folder of about 100 images that the server holds.")] = None,
     mean: Annotated[str | None, Option(help="Each channel's mean, such as 0.485,0.456,0.406.")] = None,
     std: Annotated[str | None, Option(help="Each channel's deviation, such as 0.229,0.224,0.225.")] = None,
-    size: Annotated[int | None, Option(min=1, max=1024, help="Resize the images to this many pixels a side.")] = None,
+    size: Annotated[str | None, Option(help="Resize the images: 224, or height x width as in 240x320.")] = None,
     unrelated: Annotated[bool, Option("--unrelated", help="The images are not from the task.")] = False,
     classes: Annotated[int | None, Option(min=2, help="For a model of the simulator's.")] = None,
     recipe: Annotated[str, Option(help="The defence.")] = "default",
@@ -41,32 +42,36 @@ def scan(
             raise ValueError("Name the clients' checkpoints, or their folder.")
         if images and not (mean and std):
             raise ValueError("--images needs the model's --mean and --std. With no normalisation they are 0s and 1s.")
-        from fedsieve import checkpoints, scan
+        from fedsieve import scan
         from fedsieve.defense import Defense
+        from fedsieve.simulation.data.samples import Inputs
 
-        files = scan.client_files(clients or [], [broadcast, out, next_])
-        for path in filter(None, (out, next_)):
-            checkpoints.check_writable(path)
-            if path.resolve() == broadcast.resolve():
-                raise ValueError(f"{path} is the broadcast, which must not be overwritten.")
-        inputs = images and scan.Inputs(images, _numbers("--mean", mean), _numbers("--std", std), size)
-        samples, labels = inputs.read() if inputs else (None, None)
-        module, recipe = scan.build_model(model, samples, classes), recipe.lower()
+        places, remarks, recipe = scan.Places(broadcast, state, audit, out, next_), scan.Remarks(), recipe.lower()
+        places.check({})
+        inputs = images and Inputs(images, _numbers("--mean", mean), _numbers("--std", std), _size(size))
+        samples, labels = (
+            inputs.read(recipe == "fltrust", remarks.notes.append, remarks.skip) if inputs else (None, None)
+        )
+        module = scan.build_model(model, samples, classes)
         held: dict[str, Any] = {"ood": samples} if unrelated else {"samples": samples}
-        defense = Defense(module, recipe, **held, labels=labels if recipe == "fltrust" else None, audit=audit)
+        scanner = scan.Scanner(module, Defense(module, recipe, **held, labels=labels), places, remarks)
 
-        scanner, findings = scan.Scanner(module, defense, state), None
+        findings, outputs = None, {}
         with scanner.lock:
-            scanner.load()
-            weights = scanner.broadcast(broadcast)
+            files = scanner.clients(clients or [])
+            weights = scanner.broadcast()
             if clients:
                 findings, weights = scanner.judge(weights, files)
             if out and findings and findings["round"]:
-                checkpoints.write(out, weights)
+                outputs[out] = weights
             if next_:
-                checkpoints.write(next_, scanner.prepare(weights))
-            scanner.save()
-    if findings:
+                outputs[next_] = scanner.prepare(weights)
+            scanner.commit(outputs)
+    if not findings:
+        for remark in (*remarks.notes, *(f"Skipped {entry.path}: {entry.reason}." for entry in remarks.skipped)):
+            terminal.complain(remark)
+    else:
+        findings = remarks.added_to(findings)
         (_print_json if as_json else _print_table)(findings)
         raise typer.Exit(EXIT_CODES[findings["status"]])
 
@@ -78,6 +83,15 @@ def _numbers(option: str, text: str | None) -> list[float]:
         raise ValueError(f"{option} must be numbers with commas between them, not {text!r}.") from None
 
 
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    sides = [int(side) if side.strip().isdecimal() else 0 for side in re.split("[xX×,]", text)]
+    if len(sides) > 2 or not all(1 <= side <= 1024 for side in sides):
+        raise ValueError(f"--size must be like 224, or height x width like 240x320, from 1 to 1024; not {text!r}.")
+    return sides[0], sides[-1]
+
+
 def _print_json(findings: dict[str, Any]) -> None:
     typer.echo(json.dumps(findings, indent=2))
 
@@ -85,6 +99,9 @@ def _print_json(findings: dict[str, Any]) -> None:
 def _print_table(findings: dict[str, Any]) -> None:
     if rows := [[v["client"], v["decision"], v["reason"]] for v in findings["verdicts"]]:
         terminal.show([["Client", "Decision", "Reason"], *rows], names=3)
+    for entry in findings["skipped"]:
+        doubt = " It may be a client's." if entry["maybe_client"] else ""
+        terminal.say(f"Skipped {entry['path']}: {entry['reason']}.{doubt}")
     for note in (*findings["notes"], *findings["alarms"]):
         terminal.say(note)
     terminal.say(f"{findings['status'].capitalize()}: {_MEANINGS[findings['status']]}")

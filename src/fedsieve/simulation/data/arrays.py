@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedsieve.simulation.data import roles, tones
 from fedsieve.simulation.data.dataset import Dataset, Images
+from fedsieve.simulation.data.notes import listed, warn
 
 Arrays = dict[str, np.ndarray]
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
@@ -22,7 +24,14 @@ def read_npz(path: Path) -> Arrays:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not an .npz file, a Parquet file or a folder")
     with np.load(path) as file:
-        return {name: file[name] if name in (*_ARRAYS, "classes") else np.empty(0) for name in file}
+        names = {name: name for name in file}
+        if names.keys().isdisjoint(("x_test", "y_test")):
+            validation = [name for name in file if name[:2] in ("x_", "y_") and roles.exactly(name[2:]) == "validation"]
+            names |= {name: f"{name[0]}_test" for name in validation}
+        unused = [key for key, name in names.items() if name not in (*_ARRAYS, "classes")]
+        if unused and "x_train" in names:
+            warn(f"Skipped the arrays {listed(unused)} in {listed([path])}.")
+        return {name: np.empty(0) if key in unused else file[key] for key, name in names.items()}
 
 
 def dataset(arrays: Arrays) -> Dataset:
@@ -64,7 +73,20 @@ def _pixels(name: str, array: np.ndarray) -> torch.Tensor:
         if not 0 <= array.min() <= array.max() <= 255:
             raise ValueError(f"{name} must lie in [0, 1] or [0, 255], but spans {array.min()} to {array.max()}")
         array = np.rint(array * (255.0 if array.max() <= 1 else 1.0)).astype(np.uint8)
-    return torch.from_numpy(np.require(array[..., :3], requirements=["C", "W"]))
+    opaque = _opaque(name, array) if array.shape[3] == 4 else array
+    return torch.from_numpy(np.require(opaque, requirements=["C", "W"]))
+
+
+def _opaque(name: str, array: np.ndarray) -> np.ndarray:
+    opaque, on_black = np.empty_like(array[..., :3], order="C"), np.zeros(len(array), dtype=bool)
+    for position, image in enumerate(array):
+        try:
+            opaque[position], on_black[position] = tones.flattened(image)
+        except ValueError as error:
+            raise ValueError(f"{name} has four channels, taken for RGBA, but of image {position}, {error}") from error
+    if on_black.any():
+        warn(f"{on_black.sum():,} transparent images of {name} would vanish on white, and were put on black.")
+    return opaque
 
 
 def _labels(name: str, array: np.ndarray) -> torch.Tensor:

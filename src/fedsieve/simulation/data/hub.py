@@ -20,7 +20,8 @@ def read(name: str) -> arrays.Arrays:
     with filelock.FileLock(folder / "lock"):
         if not decoded.exists():
             files = parquet.files(folder)
-            found = parquet.read(files if len(files) == 2 else _download(name, folder), 32 if name == "gtsrb" else None)
+            files = files if files.keys() >= set(_SPLITS) else _download(name, folder)
+            found = parquet.read(files, 32 if name == "gtsrb" else None)
             if name == "emnist":  # stored lying on their sides
                 found |= {f"x_{split}": found[f"x_{split}"].swapaxes(1, 2) for split in _SPLITS}
             np.savez(content := io.BytesIO(), **found)  # type: ignore[arg-type]

@@ -8,25 +8,47 @@ import numpy as np
 import pyarrow
 from pyarrow import parquet
 
+from fedsieve.simulation.data import roles, walk
 from fedsieve.simulation.data.arrays import Arrays
 from fedsieve.simulation.data.decode import decode
+from fedsieve.simulation.data.notes import listed, warn
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class")
 
 
 def files(path: Path) -> dict[str, list[Path]]:
-    """One file as the training split, or a folder's files by the split that their names begin with."""
+    """One file as the training split, or a folder's files by the split that their names tell."""
     if path.is_file():
         return {"train": [path]}
-    found = [file for file in sorted(path.iterdir()) if file.suffix.lower() == ".parquet"]
-    splits = {split: [file for file in found if file.name.lower().startswith(split)] for split in ("train", "test")}
-    if found and not splits["train"]:
+    splits: dict[str, list[Path]] = {}
+    for file in sorted(path.iterdir()):
+        if file.suffix.lower() == ".parquet" and not walk.is_hidden(file):
+            begins = (split for split in ("train", "test") if file.name.lower().startswith(split))
+            splits.setdefault(next(begins, roles.within(file.stem) or "other"), []).append(file)
+    if splits and "train" not in splits:
         raise ValueError("none of its Parquet files has a name that begins with 'train'")
-    return {split: paths for split, paths in splits.items() if paths}
+    return splits
 
 
-def read(splits: dict[str, list[Path]], size: int | None) -> Arrays:
+def _used(found: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """The training split, and the first of the test and validation splits that has labels."""
+    tests = (found[role] for role in roles.HELD_OUT if role in found and _has_labels(found[role][0]))
+    splits = {"train": found["train"]} | ({"test": test} if (test := next(tests, None)) else {})
+    if unused := [path for paths in found.values() if paths not in splits.values() for path in paths]:
+        warn(f"Skipped {listed(unused)}: they have no labels, or are in no split that is used.")
+    return splits
+
+
+def _has_labels(path: Path) -> bool:
+    """The Hub withholds a split's labels by leaving them out, or by setting all to -1."""
+    columns = [name for name in parquet.read_schema(path).names if name.lower() in _LABEL_COLUMNS]
+    labels = parquet.read_table(path, columns=columns).columns
+    return any(label not in (-1, None) for column in labels for label in column.to_pylist())
+
+
+def read(found: dict[str, list[Path]], size: int | None) -> Arrays:
+    splits = _used(found)
     tables = [pyarrow.concat_tables(parquet.read_table(path) for path in paths) for paths in splits.values()]
     table = pyarrow.concat_tables(tables)
     image, label = _column(table, _IMAGE_COLUMNS), _column(table, _LABEL_COLUMNS)
