@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Names:
     def __init__(self, model: nn.Module, base: Mapping[str, Tensor] | None) -> None:
         self.layout = Layout(model)
         self._model = model
+        self._tied = [pair for slot in self.layout.slots for pair in permutations(slot.names, 2)]
         state = model.state_dict(keep_vars=True)
         self._state = {name: state[key] for name, key in unwrapped(state).items()}
         if base is None:
@@ -42,8 +44,7 @@ class Names:
         elif state.keys() & self._transformers.keys():
             state = self._renamed(state, self._transformers)
         # safetensors stores tied tensors under one of their names.
-        tied = [(name, kept) for slot in self.layout.slots for kept in slot.names for name in slot.names]
-        return {name: state[kept] for name, kept in tied if kept in state} | dict(state)
+        return {name: state[kept] for name, kept in self._tied if kept in state} | dict(state)
 
     def fitted(self, saved: Any) -> Mapping[str, Tensor] | None:
         """The model's state dict, if `saved` stands for tensors of all its names and shapes."""
@@ -66,7 +67,8 @@ class Names:
         state: dict[str, Any] = {}
         for key, tensor in saved.items():
             name = table.get(key, key)
-            if name in state and not torch.equal(state[name], tensor):
+            # The shape comes first, as one stored value can pose as billions.
+            if name in state and not (tensor.shape == self._state[name].shape and torch.equal(state[name], tensor)):
                 raise ValueError(f"it holds two different tensors for {name!r}")
             state[name] = tensor
         return state

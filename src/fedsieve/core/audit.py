@@ -64,11 +64,11 @@ def read(path: Path) -> list[dict[str, Any]]:
             if not isinstance(line, dict) or "format" not in line:
                 raise ValueError(f"{path} is not a fedsieve audit log.")
             if line["format"] != FORMAT:
-                raise ValueError(f"{path} has format {line['format']}; this fedsieve reads {FORMAT}. Upgrade it.")
+                raise ValueError(f"{path} has format {line['format']!r}; this fedsieve reads {FORMAT}. Upgrade it.")
             if "client" in line:
                 updates.append(line)
                 continue
-            rounds.append(line | {"updates": updates[len(updates) - line["verdicts"] :]})
+            rounds.append(line | {"updates": updates[len(updates) - int(line["verdicts"]) :]})
             updates = []
     if not rounds:
         raise ValueError(f"{path} holds no finished round of a fedsieve audit log.")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageMode, ImageOps
+from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
 
 from fedsieve.simulation.data import tones
 from fedsieve.simulation.data.notes import Tell, listed, warn
@@ -156,7 +156,7 @@ def _opened(files: Sequence[Encoded], position: int) -> Iterator[Image.Image]:
             Image.open(content, formats=_formats()) as image,
         ):
             yield image
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ValueError(f"{_name(files, position)} is not a readable image (its format is unknown)") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{_name(files, position)} is not a readable image ({error})") from error
