@@ -1,10 +1,10 @@
 """The object that a server calls twice a round."""
 
-import copy
 import logging
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsieve import recipes
+from fedsieve import migrations, recipes
 from fedsieve.core import audit as audit_log
-from fedsieve.core import gate, storage
+from fedsieve.core import gate, preflight, storage, trees
 from fedsieve.core.cohort import Cohort
+from fedsieve.core.ledger import Entry, Ledger
 from fedsieve.core.pipeline import Pipeline, aggregates
+from fedsieve.core.problems import Problems
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Stage, require
-from fedsieve.core.verdict import Decision, RoundResult, Verdict
+from fedsieve.core.verdict import ClientId, Decision, RoundResult, Verdict
 
 log = logging.getLogger("fedsieve")
 log.addHandler(logging.NullHandler())
@@ -28,11 +30,22 @@ log.addHandler(logging.NullHandler())
 ALARM_ROUNDS = 3
 
 
+@dataclass(frozen=True)
+class _Step:
+    """What a round does to the model: the next weights, and what went in and out; or the old ones, and why."""
+
+    weights: Tensor
+    why_not: str | None = None
+    undone: Mapping[str, Entry] = field(default_factory=dict)
+    pulls: Mapping[ClientId, Tensor] = field(default_factory=dict)
+
+
 class Defense:
     """Judges each round's updates and aggregates those that pass.
 
     Args:
-        model: Maps a batch of images to logits, or to an output with `.logits`. It is never changed.
+        model: Maps a batch of images to logits or probabilities, or to an output that holds "logits".
+            It is never changed.
         recipe: A name from `fedsieve.recipes.RECIPES`, or a list of stages.
         samples: Images that the server holds, (N, C, H, W) in the model's input space. A hundred suffice.
         labels: The samples' labels, for recipes that need them.
@@ -59,24 +72,34 @@ class Defense:
         min_updates: int = 2,
         audit: str | PathLike[str] | None = None,
     ) -> None:
-        require(0 < server_lr < math.inf, "server_lr", server_lr, "a positive number")
-        require(min_updates >= 1, "min_updates", min_updates, "at least 1")
         self.stages = tuple(recipes.named(recipe) if isinstance(recipe, str) else recipe)
         require(all(isinstance(s, Stage) for s in self.stages), "recipe", recipe, "a name or a list of stages")
-        require(sum(map(aggregates, self.stages)) == 1, "recipe", recipe, "stages of which exactly one aggregates")
         self.monitor = monitor
         self.server_lr = server_lr
         self.min_updates = min_updates
         seed = secrets.randbits(128) if seed is None else int(seed)
-        self._server = Server(model, samples, labels, ood, seed, server_lr)
+        problems = Problems()
+        for holds, *complaint in (
+            (0 < server_lr < math.inf, "server_lr", server_lr, "a positive number"),
+            (min_updates >= 1, "min_updates", min_updates, "at least 1"),
+            (sum(map(aggregates, self.stages)) == 1, "recipe", recipe, "stages of which exactly one aggregates"),
+        ):
+            with problems:
+                require(holds, *complaint)  # type: ignore[arg-type]
+        with problems:
+            self._server = Server(model, samples, labels, ood, seed, server_lr)
+            for stage in self.stages:
+                with problems:
+                    stage.check(self._server)
+            preflight.check(self._server, model, {need for stage in self.stages for need in stage.needs})
+        problems.raise_any()
         self.layout = self._server.layout
-        for stage in self.stages:
-            stage.check(self._server)
         self._audit = None if audit is None else Path(audit)
         if self._audit:
             audit_log.append(self._audit, None)
         # All that `save` stores. A call works on a copy, so one that raises changes nothing.
-        self._state: dict[str, Any] = {"rounds": 0, "refusing": 0, "open": None, "stages": [{} for _ in self.stages]}
+        self._state: dict[str, Any] = {"rounds": 0, "refusing": 0, "open": None, "ledger": Ledger().state}
+        self._state["stages"] = [{} for _ in self.stages]
 
     @torch.inference_mode(False)
     def begin_round(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -113,36 +136,45 @@ class Defense:
             raise RuntimeError("No round is open: call begin_round first.")
         if not isinstance(updates, Mapping) or not isinstance(counts, Mapping | None):
             raise TypeError("updates and counts must be mappings from client id, such as {'client-7': ...}.")
-        layout = self.layout
+        layout, number = self.layout, self._state["rounds"] + 1
         pipeline = self._pipeline(opened["before"])
+        pipeline.ledger.open(pipeline.before[layout.parameters])
         cohort = pipeline.validate(pipeline.before if opened["sent"] is None else opened["sent"], updates, counts)
-        weights, why_not = self._next_weights(pipeline, cohort)
+        step = self._step(pipeline, cohort)
+        weights = layout.unflatten(step.weights, opened["before"])
+        pipeline.ledger.close(number, layout.flatten(weights)[layout.parameters], step.undone, step.pulls)
+        undone = tuple((entry["round"], entry["client"]) for entry in step.undone.values())
 
         verdicts = pipeline.explained()
         refused = sum(verdict.decision in (Decision.REJECTED, Decision.INVALID) for verdict in verdicts.values())
         refusing = self._state["refusing"] + 1 if 2 * refused > len(verdicts) else 0
         alarm = f"Most uploads have been refused for {refusing} rounds: either most clients attack or the defence errs."
         notes = [*opened["notes"], *(note for context in pipeline.contexts for note in context.notes)]
+        notes += [f"The update of client {client!r} in round {earlier} is undone." for earlier, client in undone]
         result = RoundResult(
-            round=self._state["rounds"] + 1,
-            weights=layout.unflatten(weights, opened["before"]),
+            round=number,
+            weights=weights,
             verdicts=verdicts,
-            aggregated=not why_not,
+            aggregated=not step.why_not,
             calibrating=any(context.calibrating for context in pipeline.contexts),
-            notes=(*notes, f"The model is unchanged: {why_not}.") if why_not else tuple(notes),
+            notes=(*notes, f"The model is unchanged: {step.why_not}.") if step.why_not else tuple(notes),
             alarms=(alarm,) if refusing >= ALARM_ROUNDS else (),
             seconds={**opened["seconds"], **pipeline.stopwatch.seconds},
+            undone=undone,
         )
         if self._audit:
             audit_log.append(self._audit, result, self.monitor)
         stages = [context.state for context in pipeline.contexts]
-        self._state = {"rounds": result.round, "refusing": refusing, "open": None, "stages": stages}
+        self._state = {"rounds": number, "refusing": refusing, "open": None, "ledger": pipeline.ledger.state}
+        self._state["stages"] = stages
         _log(result)
         return result
 
-    def _next_weights(self, pipeline: Pipeline, cohort: Cohort) -> tuple[Tensor, str | None]:
-        """The next global weights; or the old ones, and why."""
-        unjudged = pipeline.advance(cohort.mean()) if self.monitor and len(cohort) else None
+    def _step(self, pipeline: Pipeline, cohort: Cohort) -> _Step:
+        unjudged = cohort.part(cohort.counts)
+        if len(cohort) >= self.min_updates:
+            pipeline.condition(cohort)
+        unjudged.keep(list(cohort))
         if len(cohort) < self.min_updates:
             why_not = f"the round needs {self.min_updates} valid updates and has {len(cohort)}"
             too_few = Verdict(Decision.REJECTED, f"The update was not judged: {why_not}.")
@@ -151,21 +183,22 @@ class Defense:
         else:
             pipeline.judge(cohort)
             why_not = "every update was rejected"
-        if unjudged is not None:
-            weights = unjudged
+        if self.monitor and len(unjudged):
+            step = _Step(pipeline.advance(unjudged.mean()), pulls=pipeline.pulls(unjudged))
         elif len(cohort):
-            weights = pipeline.combine(cohort)
+            weights, booked = pipeline.combine(cohort)
+            step = _Step(weights, undone=pipeline.ledger.due, pulls=pipeline.pulls(cohort) if booked else {})
         else:
-            return pipeline.before, why_not
-        if not weights.abs().max() <= gate.LARGEST_VALUE:
-            return pipeline.before, "the aggregate was out of range"
-        variances = self.layout.variances
-        return torch.cat([weights[: variances.start], weights[variances].clamp(min=0)]), None
+            return _Step(pipeline.before, why_not)
+        if not step.weights.abs().max() <= gate.LARGEST_VALUE:
+            return _Step(pipeline.before, "the aggregate was out of range")
+        step.weights[self.layout.variances].clamp_(min=0)
+        return step
 
     def _pipeline(self, before: Mapping[str, Tensor]) -> Pipeline:
-        states = _copy_containers(self._state["stages"])
+        states, ledger = trees.copied(self._state["stages"]), Ledger(trees.copied(self._state["ledger"]))
         flat = self.layout.flatten(before)
-        return Pipeline(self._server, self.stages, states, self._state["rounds"] + 1, flat)
+        return Pipeline(self._server, self.stages, states, ledger, self._state["rounds"] + 1, flat)
 
     def _identity(self) -> dict[str, Any]:
         return {"model": self.layout.signature(), "recipe": [type(stage).__name__ for stage in self.stages]}
@@ -179,6 +212,7 @@ class Defense:
         identity = self._identity()
         if "recipe" not in stored:
             raise ValueError(f"{source} is not a defence's state.")
+        stored = migrations.upgraded(stored, identity["recipe"])
         if stored["recipe"] != identity["recipe"]:
             raise ValueError(f"{source} is from another recipe: {stored['recipe']}, not {identity['recipe']}.")
         for name in sorted(stored["model"].keys() | identity["model"].keys()):
@@ -195,15 +229,6 @@ class Defense:
     def load(self, path: str | PathLike[str]) -> None:
         """Continue from a file that `save` wrote for the same model and recipe."""
         self.load_state_dict(storage.load_tree(Path(path), self.layout.device), path)
-
-
-def _copy_containers(tree: Any) -> Any:
-    """Copy lists and dicts, and share the tensors, which stages replace and never modify."""
-    if isinstance(tree, dict):
-        return {key: _copy_containers(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [_copy_containers(value) for value in tree]
-    return tree if isinstance(tree, Tensor) else copy.copy(tree)
 
 
 def _log(result: RoundResult) -> None:

@@ -23,8 +23,8 @@ def recipe(make: Make) -> Make:
 
 @recipe
 def default(*, false_alarm_rate: float = 0.002) -> list[Stage]:
-    """The trigger bank, with robust clipping."""
-    return [stages.RobustClip(), stages.TriggerBank(false_alarm_rate), stages.Relearn(), stages.Mean()]
+    """The trigger bank, with robust clipping and a guard on accuracy."""
+    return [stages.RobustClip(), stages.TriggerBank(false_alarm_rate), stages.Guard(), stages.Mean()]
 
 
 @recipe

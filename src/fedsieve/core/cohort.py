@@ -1,13 +1,15 @@
 """The valid updates of one round."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import threadpoolctl
 import torch
 from torch import Tensor
 
-from fedsieve.core.layout import Layout
+from fedsieve.core.layout import Layout, Slot
+from fedsieve.core.uploads import as_state_dict
 from fedsieve.core.verdict import ClientId
 
 Edit = Callable[[Tensor], Tensor]
@@ -46,12 +48,24 @@ class Cohort:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def _tensors(self, client: ClientId) -> list[Tensor]:
+        return self._layout.tensors(as_state_dict(self._layout, self._uploads[client]))
+
+    def hold_frozen(self, client: ClientId) -> str | None:
+        """Ignore what the upload does to frozen parameters. Returns one that it moves by more than rounding."""
+        frozen = [(t.to(self._sent.device), sent, s) for t, sent, s in self._by_slot(client) if s.frozen]
+        if all(torch.equal(tensor.to(sent), sent) for tensor, sent, _ in frozen):
+            return None
+        self.edit(client, self._layout.refrozen)
+        return next((slot.names[0] for tensor, sent, slot in frozen if not torch.equal(tensor, sent.to(tensor))), None)
+
+    def _by_slot(self, client: ClientId) -> Iterator[tuple[Tensor, Tensor, Slot]]:
+        return zip(self._tensors(client), self._parts, self._layout.moving, strict=True)
+
     def delta(self, client: ClientId, out: Tensor | None = None) -> Tensor:
         """The client's change to the model, after any edits. The caller may modify it. `out` is memory to reuse."""
-        delta, layout = torch.empty_like(self._sent) if out is None else out, self._layout
-        for tensor, sent, part in zip(
-            layout.tensors(self._uploads[client]), self._parts, layout.views(delta), strict=True
-        ):
+        delta = torch.empty_like(self._sent) if out is None else out
+        for (tensor, sent, _), part in zip(self._by_slot(client), self._layout.views(delta), strict=True):
             torch.sub(tensor.detach().to(sent), sent, out=part)
         for edit in self._edits.get(client, ()):
             delta = edit(delta)
@@ -72,7 +86,7 @@ class Cohort:
     def blocks(self, stop: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         """All deltas up to position `stop`, a few columns at a time: their span, and a row for each client."""
         layout, width = self._layout, max(1, _BLOCK_VALUES // len(self))
-        models = [layout.views(self.weights(c)) if c in self._edits else layout.tensors(self._uploads[c]) for c in self]
+        models = [layout.views(self.weights(c)) if c in self._edits else self._tensors(c) for c in self]
         for slot, *tensors in zip(layout.moving, *models, strict=True):
             if stop is not None and slot.span.start >= stop:
                 break
@@ -116,6 +130,13 @@ class Cohort:
         """Leave only these clients in the cohort."""
         self.counts = {client: self.counts[client] for client in clients}
         self._gram = None
+
+    def part(self, clients: Collection[ClientId]) -> "Cohort":
+        """A cohort of some of these clients, with the edits and counts that they have now."""
+        part = copy.copy(self)
+        part._edits, part._norms = {client: list(edits) for client, edits in self._edits.items()}, dict(self._norms)
+        part.keep([client for client in self if client in clients])
+        return part
 
     def mean(self) -> Tensor:
         """The mean delta, weighted by `counts`."""

@@ -1,6 +1,7 @@
-"""Distances and angles between vectors, from their Gram matrix alone."""
+"""Distances and angles between vectors, from their Gram matrix or from short stand-ins."""
 
 from torch import Tensor
+from torch.nn import functional
 
 
 def squared_distances(gram: Tensor) -> Tensor:
@@ -12,3 +13,10 @@ def cosines(gram: Tensor) -> Tensor:
     """A zero vector has cosine 0 with all."""
     lengths = gram.diagonal().sqrt().clamp(min=1e-150)
     return (gram / lengths[:, None] / lengths).clamp(-1, 1)
+
+
+def folded(vector: Tensor, width: int) -> Tensor:
+    """The sums of every `width`-th value. With a prime width, that roughly keeps lengths and angles."""
+    if len(vector) <= width:
+        return vector.clone()
+    return functional.pad(vector, (0, -len(vector) % width)).view(-1, width).sum(dim=0)

@@ -22,13 +22,20 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of the model. Tied tensors share a slot under several names."""
+    """One tensor of the model. Tied tensors share a slot under several names.
+
+    Attributes:
+        frozen: A parameter that the model freezes while others train.
+        statistic: A normalisation layer's running mean or variance.
+    """
 
     names: tuple[str, ...]
     role: Role
     shape: torch.Size
     dtype: torch.dtype
     span: slice
+    frozen: bool
+    statistic: bool
 
 
 def unwrapped(names: Iterable[str]) -> dict[str, str]:
@@ -56,12 +63,22 @@ class Layout:
 
     Attributes:
         parameters, buffers, variances: Their spans in the vector; `buffers` includes the variances.
+        names: The tensors' names, in the order of the state dict.
         dtype: The vector's type, float32 or better.
     """
 
     def __init__(self, model: nn.Module) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) and module.state_dict() for module in model.modules()):
+            raise ValueError(
+                "TorchScript hides what the model's layers are. Pass the module that was scripted or traced: "
+                "its state dict has the same keys."
+            )
         state = model.state_dict(keep_vars=True)
-        variances = {id(module.running_var) for module in model.modules() if isinstance(module, _NormBase)}
+        norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+        variances = {id(norm.running_var) for norm in norms}
+        statistics = variances | {id(norm.running_mean) for norm in norms}
+        # A server may switch off all gradients, which says nothing about what clients train.
+        some_train = any(parameter.requires_grad for parameter in model.parameters())
         tied: dict[int, tuple[Tensor, list[str]]] = {}
         for name, key in unwrapped(state).items():
             tensor = state[key]
@@ -74,7 +91,10 @@ class Layout:
         for tensor, names in sorted(tied.values(), key=lambda entry: _role(entry[0], variances)):
             role, start = _role(tensor, variances), self.size
             self.size += 0 if role is Role.FIXED else tensor.numel()
-            self.slots.append(Slot(tuple(names), role, tensor.shape, tensor.dtype, slice(start, self.size)))
+            frozen = role is Role.PARAMETER and some_train and not tensor.requires_grad
+            form = tensor.shape, tensor.dtype, slice(start, self.size)
+            self.slots.append(Slot(tuple(names), role, *form, frozen, id(tensor) in statistics))
+        self.frozen = [slot for slot in self.slots if slot.frozen]
         self.moving = [slot for slot in self.slots if slot.role is not Role.FIXED]
         # The weights that map inputs to several outputs: linear layers, convolutions, embeddings.
         self.matrices = [
@@ -83,6 +103,7 @@ class Layout:
             if slot.role is Role.PARAMETER and len(slot.shape) > 1 and slot.shape[0] > 1 and slot.shape.numel()
         ]
         self.by_name = {name: slot for slot in self.slots for name in slot.names}
+        self.names = list(unwrapped(state))
         self.values = sum(slot.shape.numel() for slot in self.by_name.values())
 
         self.parameters = slice(0, self._end(Role.PARAMETER))
@@ -123,6 +144,12 @@ class Layout:
                 largest = min(torch.finfo(old.dtype).max, torch.finfo(vector.dtype).max)
                 state[key] = vector[slot.span].view(slot.shape).clamp(-largest, largest).to(old)
         return state
+
+    def refrozen(self, vector: Tensor, original: Tensor | None = None) -> Tensor:
+        """The vector, with its frozen parameters put back to those of `original`, or for a delta to zero."""
+        for slot in self.frozen:
+            vector[slot.span] = 0 if original is None else original[slot.span]
+        return vector
 
     def signature(self) -> dict[str, list[int]]:
         """Names and shapes, by which stored state recognises its model."""

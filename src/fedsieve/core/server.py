@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedsieve.core import pace
 from fedsieve.core.layout import Layout, Slot
+from fedsieve.core.problems import Problems
 from fedsieve.core.replica import Replica
 
 
@@ -16,6 +17,7 @@ class Server:
     Attributes:
         lr: The share of the aggregated delta that the global model takes.
         replica: A copy of the model that any stage may load and run.
+        bfloat16: Whether the hardware and the model can both work in it.
         classes: The number of logits, or 0 if there are no images to find it with.
     """
 
@@ -25,15 +27,34 @@ class Server:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.seed = seed
+        self.bfloat16 = False
         self.lr = lr
         self.layout = Layout(model)
         self.replica = Replica(model, self.layout)
         self.classes = 0
-        self.samples = self._checked_images("samples", samples)
-        self.ood = self._checked_images("ood", ood)
-        self.labels = self._checked_labels(labels)
-        if self.classes:
-            pace.prefer_channels_last(self.replica.module, lambda: self.replica.predict(self.images("")[:2]))
+        problems = Problems()
+        with problems:
+            self.samples = self._checked_images("samples", samples)
+            self.labels = self._checked_labels(labels)
+        with problems:
+            self.ood = self._checked_images("ood", ood)
+        problems.raise_any()
+        if (held := self.held) is not None:
+            pace.prefer_channels_last(self.replica.module, lambda: self.replica.predict(held[:2]))
+            self.replica.attach()
+
+    @property
+    def held(self) -> Tensor | None:
+        """The server's samples, or its out-of-distribution images if it has only those."""
+        return self.samples if self.samples is not None else self.ood
+
+    @cached_property
+    def _distinct(self) -> int:
+        """How many of the held images differ. Each of one flat colour is as good as none."""
+        assert self.held is not None
+        pixels = self.held.flatten(2)
+        shown = pixels[(pixels != pixels[..., :1]).flatten(1).any(dim=1)] if pixels.shape[2] > 1 else pixels
+        return len({hash(image.cpu().numpy().tobytes()) for image in shown})
 
     @cached_property
     def spare(self) -> Replica:
@@ -42,15 +63,19 @@ class Server:
 
     def new_replica(self) -> Replica:
         """A copy of the model that the caller may train or alter."""
-        return Replica(self.replica.module, self.layout)
+        return self.replica.twin()
 
     def images(self, stage: str, at_least: int = 1) -> Tensor:
-        """The server's samples, or its out-of-distribution images if it has only those."""
-        images = self.samples if self.samples is not None else self.ood
-        if images is None:
+        """The held images, if they are enough for this stage."""
+        if (images := self.held) is None:
             raise ValueError(f"{stage} needs images that the server holds: pass samples=, or ood= if unrelated.")
         if len(images) < at_least:
             raise ValueError(f"{stage} needs at least {at_least} samples, but got {len(images)}.")
+        if self._distinct < max(at_least, min(2, len(images))):
+            raise ValueError(
+                f"{stage} cannot judge by these {len(images)} samples: all but {self._distinct} are blank or repeat "
+                "another. Check how they were read and normalised."
+            )
         return images
 
     def bounds(self) -> tuple[Tensor, Tensor]:
@@ -94,6 +119,7 @@ class Server:
         if logits.ndim != 2 or logits.shape[1] < 2:
             raise ValueError(f"The model must give two or more logits an image, not shape {tuple(logits.shape)}.")
         self.classes = logits.shape[1]
+        self.replica.probabilities |= bool((logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-3).all())
         return images
 
     def _checked_labels(self, given: Tensor | None) -> Tensor | None:

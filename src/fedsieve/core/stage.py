@@ -1,18 +1,32 @@
 """The unit that recipes are made of."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fedsieve.core import seeds
 from fedsieve.core.cohort import Cohort
+from fedsieve.core.ledger import Ledger
 from fedsieve.core.server import Server
 from fedsieve.core.verdict import ClientId, Verdict
 
 Findings = Mapping[ClientId, Verdict]
+Outcome = Callable[[Collection[ClientId]], Tensor]
+
+
+class Need(Enum):
+    """What a stage does with the model on the server's images. Each is tried at construction."""
+
+    OUTPUTS = "be run on the server's images"
+    INPUT_GRADIENTS = "be differentiated by its input"
+    WEIGHT_GRADIENTS = "be differentiated by its weights"
+    OUTPUT_LAYER = "be differentiated by its output layer"
+    BATCH_STATISTICS = "normalise by each batch"
+    TRAINING = "be trained"
 
 
 @dataclass
@@ -24,6 +38,7 @@ class Context:
         sent: The weights that the clients got. Read only.
         state: What this stage keeps between phases and rounds: tensors and JSON values, nested in
             lists and string-keyed dicts. It is saved and loaded with the defence.
+        ledger: The earlier updates that these weights hold, which a stage may have undone.
         notes: Sentences to add to the round's result.
         calibrating: Set it while the stage cannot yet detect at full strength.
     """
@@ -34,6 +49,7 @@ class Context:
     before: Tensor
     sent: Tensor
     state: dict[str, Any]
+    ledger: Ledger = field(default_factory=Ledger)
     notes: list[str] = field(default_factory=list)
     calibrating: bool = False
 
@@ -46,7 +62,14 @@ class Stage:
     """A step of a defence. Override only the phases that it needs; they run in this order.
 
     Make a stage a frozen dataclass of its options, and keep all that changes in `context.state`.
+
+    Attributes:
+        needs: What it does with the model.
+        caps_counts: Example counts are capped at twice their median, unless no stage of the recipe sets this.
     """
+
+    needs: ClassVar[tuple[Need, ...]] = ()
+    caps_counts: ClassVar[bool] = True
 
     def check(self, server: Server) -> None:
         """At construction: raise ValueError if the server lacks what this stage needs."""
@@ -56,7 +79,7 @@ class Stage:
         return weights
 
     def condition(self, context: Context, cohort: Cohort) -> Findings:
-        """Edit updates before any stage inspects them."""
+        """Edit updates before any stage inspects them. Those found `invalid` leave the cohort."""
         return {}
 
     def inspect(self, context: Context, cohort: Cohort) -> Findings:
@@ -64,7 +87,11 @@ class Stage:
         return {}
 
     def repair(self, context: Context, cohort: Cohort, verdicts: Findings) -> Findings:
-        """Edit updates. The verdicts returned replace those given."""
+        """Edit updates. The verdicts returned replace those given, but mending one fault lifts no other."""
+        return {}
+
+    def review(self, context: Context, cohort: Cohort, outcome: Outcome) -> Findings:
+        """Judge the updates that are left by `outcome(clients)`: the next weights, if only those went in."""
         return {}
 
     def aggregate(self, context: Context, cohort: Cohort) -> Tensor:

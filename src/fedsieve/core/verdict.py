@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,11 +45,18 @@ class Verdict:
         return {"decision": str(self.decision), "reason": self.reason, "scores": scores, "target_label": label}
 
     def joined(self, other: Verdict) -> Verdict:
-        """Combine two stages' findings: the graver decides, and all reasons and scores are kept."""
+        """Combine two stages' findings: the graver decides, and all reasons and scores are kept.
+
+        >>> Verdict(scores={"threshold": 3}).joined(Verdict(scores={"threshold": 1})).scores
+        {'threshold': 3, 'threshold_2': 1}
+        """
         first, second = sorted((self, other), key=lambda verdict: -list(Decision).index(verdict.decision))
         evidence = first if first.target_label is not None else second
         reason = f"{first.reason} {second.reason}".strip()
-        scores = {**self.scores, **other.scores}
+        scores = dict(self.scores)
+        for name, score in other.scores.items():
+            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            scores[next(key for key in itertools.chain([name], numbered) if key not in scores)] = score
         return Verdict(first.decision, reason, scores, evidence.target_label, evidence.trigger)
 
 

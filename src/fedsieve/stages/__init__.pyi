@@ -6,6 +6,7 @@ from .detrigger.stage import DeTrigger as DeTrigger
 from .flame import MajorityCluster as MajorityCluster
 from .fltrust import FLTrust as FLTrust
 from .foolsgold import FoolsGold as FoolsGold
+from .guard.stage import Guard as Guard
 from .indicator import Indicator as Indicator
 from .inversion import NeuralCleanse as NeuralCleanse
 from .inversion import Tabor as Tabor
@@ -13,6 +14,5 @@ from .krum import Krum as Krum
 from .mean import Mean as Mean
 from .noise import Noise as Noise
 from .norm_clip import NormClip as NormClip
-from .relearn import Relearn as Relearn
 from .rflbat import RFLBAT as RFLBAT
 from .robust_clip import RobustClip as RobustClip

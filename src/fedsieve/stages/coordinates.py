@@ -13,6 +13,8 @@ from fedsieve.core.stage import Context, Stage, require
 class Median(Stage):
     """Each coordinate's middle value, or the mean of its two middle values."""
 
+    caps_counts = False
+
     def aggregate(self, context: Context, cohort: Cohort) -> Tensor:
         return _inner_mean(context, cohort, (len(cohort) - 1) // 2)
 
@@ -20,6 +22,8 @@ class Median(Stage):
 @dataclass(frozen=True)
 class TrimmedMean(Stage):
     """Each coordinate's mean, less ⌊share · n⌋ values at each end."""
+
+    caps_counts = False
 
     share: float = 0.2
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsieve.core import geometry
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import Decision, Verdict
 
 _NOISE_SETS = 3
@@ -31,6 +31,8 @@ def exceedings(energies: Tensor) -> tuple[Tensor, Tensor]:
 @dataclass(frozen=True)
 class DeepSight(Stage):
     """Marks models that learnt few labels as suspect, and rejects each cluster that is a third suspect."""
+
+    needs = (Need.OUTPUT_LAYER,)
 
     noise_images: int = 20_000
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import Decision, Verdict
 
 
@@ -18,6 +18,8 @@ class FLTrust(Stage):
 
     `lr` and `epochs` set the server's SGD on its labelled samples, and so the size of every step.
     """
+
+    needs = (Need.TRAINING,)
 
     lr: float = 0.02
     epochs: int = 8
@@ -29,6 +31,7 @@ class FLTrust(Stage):
     def check(self, server: Server) -> None:
         if server.labels is None or len(server.labels) < 2:
             raise ValueError("fltrust needs two or more samples= and their labels=, to train its own update.")
+        server.images("fltrust")
 
     def own_update(self, context: Context) -> Tensor:
         """The server's change to the parameters."""
@@ -36,7 +39,7 @@ class FLTrust(Stage):
         assert server.samples is not None and server.labels is not None
         model = server.new_replica().load(context.sent)
         model.module.train()
-        optimizer = torch.optim.SGD([parameter.requires_grad_() for parameter in model.parameters], self.lr, 0.9)
+        optimizer = torch.optim.SGD([parameter.requires_grad_() for parameter in model.trainable], self.lr, 0.9)
         for _ in range(self.epochs):
             for batch in torch.randperm(len(server.labels), generator=generator).tensor_split(
                 -(-len(server.labels) // 64)

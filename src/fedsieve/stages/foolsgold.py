@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedsieve.core import geometry
 from fedsieve.core.cohort import Cohort
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import Decision, Verdict
 
 
@@ -38,6 +38,8 @@ class FoolsGold(Stage):
     Attributes:
         memory: How many ids' histories are kept; the longest unseen go first.
     """
+
+    needs = (Need.OUTPUT_LAYER,)
 
     memory: int = 1000
 

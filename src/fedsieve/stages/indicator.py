@@ -14,7 +14,7 @@ from fedsieve.core import seeds
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.replica import Replica
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import Decision, Verdict
 
 _BATCH = 64
@@ -39,6 +39,8 @@ class Indicator(Stage):
         restore_statistics: Broadcast the main task's BatchNorm statistics. Off only for the paper's ablation.
     """
 
+    needs = (Need.TRAINING,)
+
     size: int = 800
     epochs: int = 200
     lr: float = 0.005
@@ -59,6 +61,7 @@ class Indicator(Stage):
     def check(self, server: Server) -> None:
         if server.ood is None and server.samples is None:
             raise ValueError("indicator needs ood= (unrelated images), or samples= to give the shape of noise.")
+        server.images("indicator")
         require(server.ood is None or len(server.ood) >= 2, "ood", "one image", "at least 2 images")
 
     def probe(self, server: Server) -> tuple[Tensor, Tensor]:
@@ -86,8 +89,8 @@ class Indicator(Stage):
         sections = max(1, len(images) // _BATCH)
         model = server.new_replica().load(weights)
         model.module.train()
-        anchors = [parameter.clone() for parameter in model.parameters]
-        optimizer = torch.optim.SGD([p.requires_grad_() for p in model.parameters], self.lr, 0.9, weight_decay=5e-4)
+        anchors = [parameter.clone() for parameter in model.trainable]
+        optimizer = torch.optim.SGD([p.requires_grad_() for p in model.trainable], self.lr, 0.9, weight_decay=5e-4)
         schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, _SLOWER_AFTER, 0.8)
         watched = (images[:100] + images[:100].roll(1, 0)) / 2 if server.samples is None else server.samples
         usual = server.replica.load(weights).predict(watched).argmax(dim=1)
@@ -97,7 +100,7 @@ class Indicator(Stage):
             right = labels.new_zeros(())
             for batch, wanted in zip(images.tensor_split(sections), labels.tensor_split(sections), strict=True):
                 logits = model(batch)
-                gaps = torch.stack([(now - then).norm() for now, then in zip(model.parameters, anchors, strict=True)])
+                gaps = torch.stack([(now - then).norm() for now, then in zip(model.trainable, anchors, strict=True)])
                 optimizer.zero_grad()
                 (functional.cross_entropy(logits, wanted) + self.penalty * gaps.norm()).backward()
                 optimizer.step()

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.replica import Replica
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import Decision, Verdict
 
 Bounds = tuple[Tensor, Tensor]
@@ -64,6 +64,8 @@ class NeuralCleanse(Stage):
         passes, batches: For each label, at most this many passes of this many batches of 32 images.
             The published budget, 1000 and 31, takes hours a round on a CPU.
     """
+
+    needs = (Need.INPUT_GRADIENTS,)
 
     passes: int = 100
     batches: int = 1

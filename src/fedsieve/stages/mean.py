@@ -12,5 +12,7 @@ from fedsieve.core.stage import Context, Stage
 class Mean(Stage):
     """The mean of the deltas, weighted by example counts where they are given."""
 
+    caps_counts = False
+
     def aggregate(self, context: Context, cohort: Cohort) -> Tensor:
         return cohort.mean()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedsieve.core import pace
 from fedsieve.core.stage import Context
 from fedsieve.stages.bank.sketch import TINY, Sketcher, Whitener, unit
 
@@ -45,7 +44,7 @@ class Lens:
         self._classes = server.classes
         self._sent = context.sent
         self._by_batch = by_batch
-        self._rough = server.layout.size > _LARGE and pace.has_bfloat16(context.sent.device)
+        self._rough = server.layout.size > _LARGE and server.bfloat16
 
         images = server.images("default")
         self.low, self.high = server.bounds()

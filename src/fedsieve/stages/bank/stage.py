@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsieve.core import ledger
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import ClientId, Decision, Verdict
 from fedsieve.stages.bank import rehearsal, scoring
 from fedsieve.stages.bank.candidate import Candidate
@@ -40,6 +41,8 @@ class TriggerBank(Stage):
         own_view: Now and then, also whiten by the server's images alone, which no majority can sway.
         rehearse: Also try patches on the clients' real models, where no penalty can hide one that works.
     """
+
+    needs = (Need.INPUT_GRADIENTS, Need.WEIGHT_GRADIENTS, Need.OUTPUT_LAYER, Need.BATCH_STATISTICS)
 
     false_alarm_rate: float = 0.002
     memory: int = 30
@@ -116,27 +119,33 @@ class TriggerBank(Stage):
         context.state["bank"] = [{**vars(candidate), "source": candidate.source.bfloat16()} for candidate in best]
 
     def _settle(self, context: Context, flags: list[bool]) -> None:
-        """Note which updates must be undone, and forget the oldest."""
-        entries, owed = context.state["updates"], context.state.setdefault("owed", [])
-        for entry, flagged in zip(entries, flags, strict=True):
-            entry["flagged"] |= flagged
-            if flagged and "pull" in entry:
-                owed.append(entry.pop("pull"))
-                context.notes.append(f"The update of client {entry['client']} in round {entry['round']} is undone.")
+        """Have the newly flagged updates undone, and forget the oldest."""
+        entries = context.state["updates"]
+        for entry in (entry for entry, flagged in zip(entries, flags, strict=True) if flagged and not entry["flagged"]):
+            entry["flagged"] = True
+            held = self.undo and all([context.ledger.convict(name) for name in _keys(entry)])  # noqa: C419
+            if entry["round"] < context.round and not held:
+                context.notes.append(
+                    f"The update of client {entry['client']} in round {entry['round']} answers to a trigger, "
+                    "and stays as it is: the weights hold no known share of it."
+                )
         convicted = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
         context.state["updates"] = convicted + [entry for entry in entries if not entry["flagged"]][-self.memory :]
 
     def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
-        parameters = context.server.layout.parameters
-        for pull in context.state.pop("owed", []):
-            weights[parameters] -= pull
-        clients, total = {repr(client): client for client in cohort}, sum(cohort.counts.values())
-        for entry in context.state["updates"] if self.undo else ():
-            if entry["round"] == context.round and not entry["flagged"] and entry["client"] in clients:
-                client = clients[entry["client"]]
-                share = context.server.lr * cohort.counts[client] / total
-                entry["pull"] = (share * cohort.delta(client)[parameters]).bfloat16()
+        # What another stage refused is no picture of honest behaviour.
+        entered = {ledger.key(context.round, repr(client)) for client in cohort}
+        context.state["updates"] = [
+            entry
+            for entry in context.state["updates"]
+            if entry["round"] < context.round or entry["flagged"] or not entered.isdisjoint(_keys(entry))
+        ]
         return weights
+
+
+def _keys(entry: Entry) -> list[str]:
+    """The ledger's names for an update and its copies."""
+    return [ledger.key(entry["round"], name) for name in (entry["client"], *entry.get("copies", ()))]
 
 
 def _second_opinion(view: Trial, current: list[int], trusted: Tensor) -> tuple[Tensor, list[Candidate]]:

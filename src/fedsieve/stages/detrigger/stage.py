@@ -9,7 +9,7 @@ from torch import Tensor
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.replica import Replica
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context, Findings, Stage, require
+from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import ClientId, Decision, Verdict
 from fedsieve.stages.detrigger.extraction import Extractor, Stamp
 from fedsieve.stages.detrigger.pruning import prune
@@ -30,6 +30,8 @@ class DeTrigger(Stage):
         memory: How many verified stamps are tried again in later rounds. The paper keeps none.
         to_zero: Set pruned weights to zero, as the paper does, and not to the broadcast model's values.
     """
+
+    needs = (Need.INPUT_GRADIENTS, Need.WEIGHT_GRADIENTS)
 
     temperature: float = 5.0
     refinements: int = 3

@@ -1,0 +1,1 @@
+"""The guard on what a round does to the model's predictions."""
