@@ -3,6 +3,7 @@
 import logging
 import math
 import secrets
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -95,6 +96,7 @@ class Defense:
         problems.raise_any()
         self.layout = self._server.layout
         self._audit = None if audit is None else Path(audit)
+        self._writer = uuid.uuid4().hex  # tells this server's lines from another's in one log
         if self._audit:
             audit_log.append(self._audit, None)
         # All that `save` stores. A call works on a copy, so one that raises changes nothing.
@@ -163,7 +165,7 @@ class Defense:
             undone=undone,
         )
         if self._audit:
-            audit_log.append(self._audit, result, self.monitor)
+            audit_log.append(self._audit, result, self.monitor, self._writer)
         stages = [context.state for context in pipeline.contexts]
         self._state = {"rounds": number, "refusing": refusing, "open": None, "ledger": pipeline.ledger.state}
         self._state["stages"] = stages

@@ -14,6 +14,7 @@ _VALUES = 150_000  # the size that a large model's sketch aims at
 _FEWEST_ROWS = 32
 _BLOCK = 192  # inputs that are decorrelated together
 _DAMPING = 0.3
+_MOST_LENGTHS = 5
 _EVEN = 10  # kurtosis: about 3 in Adam's updates, and over 20 in SGD's
 TINY = 1e-30
 
@@ -85,7 +86,7 @@ class Whitener:
     def __init__(self, sketcher: Sketcher, sketches: Tensor) -> None:
         self._sketcher = sketcher
         self._maps = []
-        for part in sketcher.parts(sketches):
+        for part in sketcher.parts(_evened(sketches, sketcher.sizes)):
             moment = part.mT @ part / part.shape[1]
             power = moment.diagonal(dim1=1, dim2=2).mean()
             identity = torch.eye(part.shape[2]).to(part)
@@ -108,9 +109,22 @@ class Whitener:
         return torch.cat([part.reshape(len(part), len(sketches), -1).transpose(0, 1).flatten(1) for part in mapped], 1)
 
 
+def _evened(sketches: Tensor, sizes: list[int]) -> Tensor:
+    """The sketches with each layer cut to a few times its median length, so that no one of them sets its scale."""
+    parts = []
+    for part in sketches.split(sizes, dim=1):
+        lengths = part.norm(dim=1, keepdim=True)
+        most = _MOST_LENGTHS * lengths.where(lengths > 0, torch.nan).nanmedian()
+        parts.append(part * (most / lengths).nan_to_num(1).clamp(max=1))
+    return torch.cat(parts, dim=1)
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Vectors along the last axis at length 1; a zero vector stays zero."""
-    return vectors / (vectors.norm(dim=-1, keepdim=True) + TINY)
+    # Squares of very small values underflow, so the largest value is brought to 1 first.
+    largest = vectors.detach().abs().amax(dim=-1, keepdim=True)
+    vectors = vectors / largest.where(largest > 0, 1)
+    return vectors / vectors.norm(dim=-1, keepdim=True).clamp(min=1)
 
 
 def evenly_spread(sketches: Tensor) -> Tensor:

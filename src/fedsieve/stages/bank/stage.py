@@ -1,6 +1,7 @@
 """The trigger bank as a stage: what it remembers, its verdicts, and undoing what got in."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ _CALIBRATED = 25  # trusted updates
 _EARLY = 8  # rounds in which the own view and the audit run twice as often
 _FLAGGED_KEPT = 8
 _FEWEST_SAMPLES = 8
+_WORKS = 0.1  # the share of images that a real trigger turns at least
+_COPY = 0.9999  # a cosine
 _BEYOND_DOUBT = 1.0  # how far above the threshold the own view must put a lone suspect
 
 Entry = dict[str, Any]
@@ -66,6 +69,11 @@ class TriggerBank(Stage):
         entries: list[Entry] = context.state.setdefault("updates", [])
         new, by_batch = _sketched(context, cohort, sketcher)
         positions = _remember(entries, new, context.round)
+        for entry in (entry for entry in entries if entry["round"] == context.round and "copies" in entry):
+            context.notes.append(
+                f"Clients {', '.join(sorted([entry['client'], *entry['copies']]))} sent identical uploads. "
+                "Unless they collude, one model was shared among them, as by state_dict() with no copy."
+            )
         trusted = torch.tensor([not entry["flagged"] for entry in entries], dtype=torch.bool)
         if trusted.sum() < _CALIBRATED:
             context.calibrating = True
@@ -76,7 +84,7 @@ class TriggerBank(Stage):
             return {}
 
         sketches = torch.stack([entry["sketch"] for entry in entries]).to(context.sent)
-        current, threshold = sorted(positions.values()), scoring.threshold(self.false_alarm_rate)
+        current, threshold = sorted(set(positions.values())), scoring.threshold(self.false_alarm_rate)
         scored = bool(trusted.sum() > scoring.FEWEST)
         rounds = torch.tensor([entry["round"] for entry in entries])
         undoubted = trusted & torch.tensor([not entry.get("doubted") for entry in entries])
@@ -98,10 +106,16 @@ class TriggerBank(Stage):
             suspects = [(at, blank(lens, "spot", trial.likeliest(at)[0], sketches[at])) for at in current]
 
         flags, clients = trial.board.flagged.tolist(), {position: client for client, position in positions.items()}
+        if scored and _misled(context, cohort, lens, trial.board, positions):
+            context.notes.append("The trigger bank blamed most updates for triggers that do nothing, and starts afresh.")
+            context.state.clear()
+            return self.inspect(context, cohort)
         if self.rehearse:
             patches = {clients[position]: patch for position, patch in suspects}
             for client, finding in rehearsal.rehearse(context, cohort, lens, patches, everyone=not scored).items():
-                findings[client], flags[positions[client]] = finding.joined(findings.get(client, Verdict())), True
+                flags[positions[client]] = True
+                for copy in (other for other in positions if positions[other] == positions[client]):
+                    findings[copy] = finding.joined(findings.get(copy, Verdict()))
         for entry, doubted in zip(entries, trial.doubted().tolist(), strict=True):
             entry["doubted"] = doubted
         self._settle(context, flags)
@@ -130,7 +144,9 @@ class TriggerBank(Stage):
                     "and stays as it is: the weights hold no known share of it."
                 )
         convicted = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
-        context.state["updates"] = convicted + [entry for entry in entries if not entry["flagged"]][-self.memory :]
+        unflagged = [entry for entry in entries if not entry["flagged"]][-self.memory :]
+        context.state["updates"] = convicted + unflagged
+        context.ledger.watched.update(name for entry in unflagged if self.undo for name in _keys(entry))
 
     def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
         # What another stage refused is no picture of honest behaviour.
@@ -141,6 +157,24 @@ class TriggerBank(Stage):
             if entry["round"] < context.round or entry["flagged"] or not entered.isdisjoint(_keys(entry))
         ]
         return weights
+
+
+def _misled(context: Context, cohort: Cohort, lens: Lens, board: Scoreboard, positions: dict[ClientId, int]) -> bool:
+    """Whether more are flagged than can be attackers, for the second round, by triggers that turn no images.
+
+    Flagged updates never join the picture of honest behaviour, so a false picture would otherwise stay for good.
+    """
+    flagged = [client for client, position in positions.items() if board.flagged[position]]
+    again = context.state.get("overrun", False)
+    context.state["overrun"] = overrun = 3 * len(flagged) > 2 * len(positions)
+    if not (again and overrun):
+        return False
+    turned = []
+    for client in flagged:
+        candidate = board.strongest(positions[client])[1]
+        lens.aim_at_model(cohort.weights(client))
+        turned.append(lens.turned(lens.judging, candidate.apply(lens, lens.judging), candidate.label))
+    return statistics.fmean(turned) < _WORKS
 
 
 def _keys(entry: Entry) -> list[str]:
@@ -175,10 +209,20 @@ def _sketched(context: Context, cohort: Cohort, sketcher: Sketcher) -> tuple[dic
 
 
 def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:
-    """Add the round's updates, and return their positions. Ordering them by content keeps ids out of verdicts."""
-    positions = {}
-    for client, sketch in sorted(sketches.items(), key=lambda item: float(item[1].sum())):
-        if sketch.any():  # an update that changes nothing teaches nothing
+    """Add the round's updates, and return their positions. Ordering them by content keeps ids out of verdicts.
+
+    Copies share an entry. Counted singly, they would make honest updates seem all alike, and any other suspect.
+    """
+    positions: dict[ClientId, int] = {}
+    # An update that changes nothing teaches nothing.
+    if not (clients := sorted((c for c in sketches if sketches[c].any()), key=lambda c: float(sketches[c].sum()))):
+        return positions
+    stacked = torch.stack([sketches[client] for client in clients])
+    for client, sketch, alike in zip(clients, stacked, (stacked @ stacked.T > _COPY).tolist(), strict=True):
+        if (original := clients[alike.index(True)]) in positions:
+            positions[client] = positions[original]
+            entries[positions[client]].setdefault("copies", []).append(repr(client))
+        else:
             positions[client] = len(entries)
             entries.append({"client": repr(client), "round": number, "sketch": sketch.bfloat16(), "flagged": False})
     return positions

@@ -1,13 +1,25 @@
 """Measuring models against the last global one, on samples that have no labels."""
 
+import math
+import statistics
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 _SURE = 0.2  # the lead in probability from which a prediction counts in full
 _FULL = 2  # a class is full at this many times an even share of the samples
-_RARE = 0.25  # and as good as missing below this much of one
-_FEWEST = 4  # samples that make a class measurable
+_FEWEST = 3  # sure samples that make a class known
+_TAUGHT = 0.25  # of an even share of the samples
+_CLEAR, _LEAST_CLOSED = 6, 0.12  # a gap is clearly closed by this many of the cohort's spreads, and this share more
+
+
+def information(logits: Tensor) -> tuple[float, float]:
+    """How much a model's outputs say about the sample, and how evenly they use the classes; both from 0 to 1."""
+    probabilities = logits.softmax(dim=1)
+    overall, single = (torch.special.entr(p).sum(dim=-1).mean() for p in (probabilities.mean(dim=0), probabilities))
+    most = math.log(logits.shape[1])
+    return float(overall - single) / most, float(overall) / most
 
 
 class Yardstick:
@@ -16,20 +28,30 @@ class Yardstick:
     Args:
         old: The old model's logits, samples x classes.
         own: Each client's own model's logits.
+
+    Attributes:
+        coverage: The share of classes that the old model knows.
+        own_losses: What each client's own model has `lost`.
+        usual_loss: Their median. It grows with how much the clients' data differ.
     """
 
     def __init__(self, old: Tensor, own: Tensor) -> None:
         samples, self._classes = old.shape
-        self._old, self._labels = old, old.argmax(dim=1)
+        self._old, self._own, self._labels = old, own, old.argmax(dim=1)
         self._even = samples / self._classes
         self._counts = self._labels.bincount(minlength=self._classes)
         first, second = old.softmax(dim=1).topk(2).values.T
-        # A young model is often sure that everything is one class.
+        # A young model is often sure that everything is one of a few classes.
         credible = (_FULL * max(self._even, _FEWEST) / self._counts[self._labels]).clamp(max=1)
         self._weights = ((first - second) / _SURE).clamp(max=1) * credible
-        votes = functional.one_hot(own.argmax(dim=2), self._classes).sum(dim=0)
+        self._members = functional.one_hot(self._labels, self._classes) * self._weights[:, None]
+        self._missing = self._members.sum(dim=0) < min(_FEWEST, self._even / 2)
+        self.coverage = 1 - float(self._missing.float().mean())
+        self._given = own.argmax(dim=2, keepdim=True) == torch.arange(self._classes, device=own.device)
+        votes = self._given.sum(dim=0)
         self._agreed = (3 * votes > 2 * len(own)) & (votes > 1)
-        self._missing = self._counts < _RARE * self._even
+        self.own_losses = [self.lost(logits) for logits in own]
+        self.usual_loss = statistics.median_low(self.own_losses)
 
     def lost(self, logits: Tensor) -> float:
         """The share of samples that a model takes from their class, other than by learning.
@@ -44,33 +66,43 @@ class Yardstick:
         excused = learnt * room[new].nan_to_num(0).clamp(max=1)
         return float((self._weights * moved * (1 - excused)).mean())
 
-    def fit(self, logits: Tensor) -> float:
-        """The mean probability that a model gives to the old labels."""
-        return float((self._weights * logits.softmax(dim=1).gather(1, self._labels[:, None])[:, 0]).mean())
+    def keepers(self) -> Tensor:
+        """Which clients teach a class that is short of its share, and that four fifths of the cohort forget."""
+        old, own = self._old.softmax(dim=1).sum(dim=0), self._own.softmax(dim=2).sum(dim=1)
+        teaching = own > old + _TAUGHT * self._even
+        rare = (old < self._even) & (teaching.sum(dim=0) <= max(1, len(own) // 5)) & (own.median(dim=0).values < old)
+        return (teaching & rare).any(dim=1)
 
-    def scrambled(self, logits: Tensor) -> float:
-        """The share of pairs of samples from two classes that a model ranks the wrong way round.
+    def scrambled(self) -> Tensor:
+        """For each client, the share of pairs of samples from two classes that it ranks the wrong way round.
 
         A client with few classes favours them on every image, which changes no ranking.
         """
-        leads = logits.gather(1, self._labels[:, None]) - logits[:, self._labels]
         pairs = self._weights[:, None] * self._weights * (self._labels[:, None] != self._labels)
-        return float((pairs * (leads + leads.T <= 0)).sum() / (pairs.sum() + len(logits)))
+        leads = (logits.gather(1, self._labels[:, None]) - logits[:, self._labels] for logits in self._own)
+        return torch.stack([(pairs * (lead + lead.T <= 0)).sum() for lead in leads]) / (pairs.sum() + len(pairs))
 
-    def merged(self, logits: Tensor) -> tuple[float, int, int]:
-        """The two classes that a model draws closest together, and by what share of their distance."""
-        members = functional.one_hot(self._labels, self._classes) * self._weights[:, None]
-        known = (members.sum(dim=0) >= _FEWEST).nonzero().flatten()
-        if len(known) < 2:
-            return 0.0, 0, 0
-        members = members[:, known] / members[:, known].sum(dim=0)
-        pairs = torch.triu_indices(len(known), len(known), 1, device=logits.device)
+    def merged(self) -> tuple[Tensor, list[tuple[int, int]]]:
+        """For each client and pair of classes: how clearly it teaches that the first is the second, from 0 to 1.
 
-        def distances(values: Tensor) -> Tensor:
-            means = members.T @ values[:, known]
-            leads = means.diagonal()[:, None] - means
-            return (leads + leads.T)[pairs[0], pairs[1]]
+        That is the share of the first's samples that it moves to the second, times how far it closes the gap
+        between them, both beyond the cohort's median. A client that only lacks a class leaves the gap.
+        """
+        known = (self._counts >= _FEWEST).nonzero().flatten()
+        sizes = self._members[:, known].sum(dim=0)
+        means = (self._members[:, known] / sizes.clamp(min=1e-9)).T
 
-        kept = distances(logits) / distances(self._old)
-        first, second = known[pairs[:, kept.argmin()]].tolist()
-        return float(1 - kept.min()), first, second
+        def gaps(logits: Tensor) -> Tensor:
+            by_class = means @ logits[..., known]
+            leads = by_class.diagonal(dim1=-2, dim2=-1)[..., None] - by_class
+            return leads + leads.mT
+
+        first, second = (~torch.eye(len(known), dtype=torch.bool, device=known.device)).nonzero().T
+        closed = (1 - gaps(self._own) / gaps(self._old)).nan_to_num(0, 0, 0)[:, first, second]
+        moved = (means @ self._given[..., known].to(means))[:, first, second]
+        closed, moved = (values - values.median(dim=0).values for values in (closed, moved))
+        spread = closed.abs().median(dim=0).values
+        clearly = (closed / (_CLEAR * (spread + spread.median()) + _LEAST_CLOSED)).clamp(0, 1)
+        measured = (sizes / (2 * _FEWEST)).clamp(max=1)
+        scores = clearly * moved.clamp(min=0) * measured[first] * measured[second]
+        return scores, list(zip(known[first].tolist(), known[second].tolist(), strict=True))
