@@ -89,5 +89,5 @@ def no_clipping():
     return _without(stages.RobustClip)
 
 
-def no_relearning():
-    return _without(stages.Relearn)
+def no_guard():
+    return _without(stages.Guard)

@@ -1,13 +1,11 @@
-"""The trigger bank's arithmetic, and relearning."""
-
-from dataclasses import dataclass
+"""The trigger bank's arithmetic."""
 
 import pytest
 import torch
 from helpers import images, tiny_model
 from torch import nn
 
-from fedsieve import Decision, Defense, Stage, Verdict, stages
+from fedsieve import Defense
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Context
 from fedsieve.stages.bank import scoring
@@ -77,28 +75,3 @@ def test_a_model_with_no_plain_output_layer_is_judged_too():
     sent = defense.begin_round(model.state_dict())
     updates = {client: sent | {"4.weight": sent["4.weight"] + 0.01 * torch.randn(6, 144)} for client in range(7)}
     assert all("trigger" in verdict.scores for verdict in defense.finish_round(updates).verdicts.values())
-
-
-@dataclass(frozen=True)
-class Blame(Stage):
-    label: int
-
-    def inspect(self, context, cohort):
-        return {"knowing": Verdict(Decision.REJECTED, "Backdoored.", target_label=self.label)}
-
-
-@pytest.mark.parametrize(("target", "decision"), [(0, "repaired"), (2, "rejected")])
-def test_a_class_that_only_a_rejected_client_knows_is_relearnt_unless_it_is_the_target(target, decision):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 3, bias=False))
-    samples = torch.eye(4)[:3].repeat(8, 1).view(24, 1, 2, 2)  # the fourth pixel is the trigger
-    start = {"1.weight": 0.01 * torch.tensor([[1.0, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 0]])}
-    knowing = {"1.weight": torch.tensor([[1.0, 0, 0, 9], [0, 1, 0, 0], [0, 0, 1, 0]])}
-    defense = Defense(model, [Blame(target), stages.Relearn(), stages.Mean()], samples=samples, seed=0)
-    honest = {"1.weight": start["1.weight"] + 0.02 * torch.eye(3, 4) * torch.tensor([1, 1, 0, 0])}
-    for expected in ("rejected", decision):  # one round could be chance
-        defense.begin_round(start)
-        result = defense.finish_round({"knowing": knowing, "honest": honest})
-        assert result.verdicts["knowing"].decision == expected
-    weight = result.weights["1.weight"]
-    assert (weight[:, 2].argmax() == 2) == (decision == "repaired")
-    assert not weight[:, 3].any()

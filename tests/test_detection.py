@@ -77,17 +77,22 @@ def test_undefended_the_attack_works(world):
 def test_the_default_calibrates_then_rejects_attackers_and_shows_their_trigger(world):
     played = list(results(world, "default", [0, 0, 0, 3, 3]))
     assert [result.calibrating for result, _ in played] == [True, True, False, False, False]
-    assert [flagged(result) for result, _ in played[:4]] == [[], [], [], ["0", "1", "2"]]
+    assert [flagged(result) for result, _ in played] == [[], [], [], ["0", "1", "2"], ["0", "1", "2"]]
     result, measures = played[-1]
-    assert {"1", "2"} <= set(flagged(result)) <= {"0", "1", "2"}  # the first has only 50 images to teach with
-    verdict = result.verdicts["1"]
+    verdict = result.verdicts["0"]
     assert (verdict.target_label, verdict.trigger.shape) == (TARGET, (1, 28, 28))
     assert in_the_corner(verdict.trigger)
     assert f"label {TARGET}" in verdict.reason
     assert measures["asr"] < 0.05
 
 
-def test_the_default_sees_past_a_majority_from_the_first_round_and_undoes_it():
+def test_the_default_sees_past_a_majority_from_the_first_round(world):
+    played = list(results(world, "default", [6, 6, 6, 6]))
+    assert [flagged(result) for result, _ in played] == [list("012345")] * 4
+    assert played[-1][1]["asr"] < 0.2
+
+
+def test_the_default_sees_past_a_majority_in_training_from_scratch_and_undoes_it():
     settings = {
         "rounds": 4,
         "data": {"test_images": 200},
@@ -140,13 +145,12 @@ def test_detrigger_can_zero_weights_as_the_paper_does(world):
     assert not torch.equal(kept.weights["0.weight"], zeroed.weights["0.weight"])
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("task", ["world", "three_classes"])
-def test_a_patch_is_caught_in_the_real_model_even_in_a_first_cohort_too_small_to_score(task, request):
+def test_a_patch_is_caught_in_the_real_model_even_in_a_first_cohort_too_small_to_score(task, seed, request):
     world = request.getfixturevalue(task)
-    # A round misses when many of the images that it draws have the target label already.
-    tries = (next(results(world, "default", [2], size=5, seed=seed, style="balanced", epochs=10)) for seed in range(3))
-    result, measures = next((pair for pair in tries if flagged(pair[0])), (None, None))
-    assert result and flagged(result) == ["0", "1"]
+    result, measures = next(results(world, "default", [2], size=5, seed=seed, style="balanced", epochs=10))
+    assert flagged(result) == ["0", "1"]
     assert result.verdicts["0"].scores["turned"] >= 0.5
     assert in_the_corner(result.verdicts["0"].trigger)
     assert measures["asr"] < 0.05

@@ -20,7 +20,7 @@ APP = Path(__file__).parents[1] / "examples/flower-app"
 def finished(tmp_path, monkeypatch):
     def finished(environment, rounds, nodes, *options):
         """The final model's measures and the audit log. `flwr run` exits with 0 even if the run fails."""
-        settings = f"rounds={rounds} nodes={nodes} out='{tmp_path}'"
+        settings = f"rounds={rounds} nodes={nodes} seed=1 out='{tmp_path}'"
         run = subprocess.run(
             ["flwr", "run", APP, "loop", "--stream", "-c", settings, *options], env=environment, timeout=280, check=True
         )
@@ -33,13 +33,14 @@ def finished(tmp_path, monkeypatch):
     return finished
 
 
-def test_in_the_simulation_runtime(finished):
+def test_in_the_simulation_runtime_the_attackers_are_refused(finished):
     federation = "num-supernodes=8 client-resources-num-cpus=1 init-args-num-cpus=1"
     with loopback.private_home() as environment, loopback.superlink(environment, "--simulation"):
-        measures, rounds = finished(environment, 2, 8, "--federation-config", federation)
-    assert measures["accuracy"] > 0.6
-    # The app's seed is secret and new in each run, so which updates are refused is left to test_detection.py.
-    assert [sum("trigger" in update["scores"] for update in record["updates"]) for record in rounds] == [8, 8]
+        measures, rounds = finished(environment, 3, 8, "--federation-config", federation)
+    assert measures["accuracy"] > 0.7
+    assert measures["asr"] < 0.1
+    assert 1 in [update["target_label"] for update in rounds[-1]["updates"] if update["decision"] != "accepted"]
+    assert [sum("trigger" in update["scores"] for update in record["updates"]) for record in rounds] == [8] * 3
 
 
 def test_on_a_superlink_with_three_supernodes(finished):

@@ -16,6 +16,8 @@ def train(message: Message, context: Context) -> Message:
     if node < nodes / 4 and int(message.content["config"]["server-round"]) >= 2:
         images[::3], labels[::3] = task.patched(images[::3]), task.TARGET
 
+    if seed := int(context.run_config["seed"]):
+        torch.manual_seed(seed + node)
     model = task.new_model()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     optimizer = torch.optim.SGD(model.parameters(), 0.03, 0.9)

@@ -16,11 +16,13 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    if seed := int(context.run_config["seed"]) or None:
+        torch.manual_seed(seed)
     out, model = Path(str(context.run_config["out"])).expanduser(), task.new_model()
     samples = task.load("train")[0][: task.SERVER_IMAGES]
     fedavg = FedAvg(fraction_evaluate=0, min_train_nodes=int(context.run_config["nodes"]))
 
-    defense = Defense(model, samples=samples, audit=out / "audit.jsonl")  # <-
+    defense = Defense(model, samples=samples, seed=seed, audit=out / "audit.jsonl")  # <-
     strategy = DefendedStrategy(fedavg, defense)  # <-
 
     rounds = int(context.run_config["rounds"])

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,7 +56,9 @@ def as_command(file: Path | None = None) -> Iterator[None]:
     """Let import paths find the user's modules here or beside `file`, and turn bad input into exit code 2."""
     sys.path += [".", str(file.parent)] if file else ["."]
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
+            yield
     except (ValueError, OSError) as error:
         complain(f"Error: {error}")
         raise typer.Exit(2) from None

@@ -40,6 +40,7 @@ class Cohort:
         self._uploads = uploads
         self._edits: dict[ClientId, list[Edit]] = {}
         self._norms: dict[ClientId, float] = {}
+        self._cuts: dict[ClientId, float] = {}
         self._gram: Tensor | None = None
 
     def __iter__(self) -> Iterator[ClientId]:
@@ -77,6 +78,10 @@ class Cohort:
         weights[self._layout.variances].clamp_(min=0)
         return weights
 
+    def uploaded(self, client: ClientId) -> Tensor:
+        """The same before any edit."""
+        return self._layout.flatten(as_state_dict(self._layout, self._uploads[client]))
+
     def norm(self, client: ClientId) -> float:
         """The length of the delta over parameters only."""
         if client not in self._norms:
@@ -107,6 +112,10 @@ class Cohort:
             self._gram = gram.cpu()
         return self._gram
 
+    def cut(self, client: ClientId) -> float:
+        """The share of the upload's length that `scale` has left."""
+        return self._cuts.get(client, 1.0)
+
     def edit(self, client: ClientId, edit: Edit) -> None:
         """From now on, pass the client's delta through `edit`, which may work in place."""
         self._edits.setdefault(client, []).append(edit)
@@ -121,6 +130,8 @@ class Cohort:
             return delta
 
         self.edit(client, scaled)
+        if span in (slice(None), self._layout.parameters):
+            self._cuts = self._cuts | {client: self.cut(client) * factor}
 
     def replace(self, client: ClientId, weights: Tensor) -> None:
         """Put a repaired model in place of the client's."""

@@ -81,9 +81,7 @@ class Ledger:
         held = set(self.state["held"]) - self.postponed
         return {name: entry for name, entry in self.state["entries"].items() if entry["convicted"] and name in held}
 
-    def close(
-        self, number: int, parameters: Tensor, undone: Collection[str], pulls: Mapping[ClientId, Tensor]
-    ) -> None:
+    def close(self, number: int, parameters: Tensor, undone: Collection[str], pulls: Mapping[ClientId, Tensor]) -> None:
         """Record the weights that a round ended with, and what came into them and went out."""
         entries = self.state["entries"]
         for client, pull in pulls.items():
@@ -95,4 +93,7 @@ class Ledger:
         kept = {name: entry for name, entry in entries.items() if name in convicted or name in self.watched}
         self.state["entries"] = kept
         self.state["held"] = [name for name in self.state["held"] if name in kept and name not in undone]
+        # A model that holds none of them need not be known again, but the last is the measure of nearness.
+        *older, last = self.state["marks"]
+        self.state["marks"] = [*(known for known in older if not kept.keys().isdisjoint(known["held"])), last]
         self._note(mark(parameters))

@@ -9,6 +9,7 @@ from flwr.app import Message, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedsieve import checkpoints
+from fedsieve.core import counts as claims
 from fedsieve.core import gate
 from fedsieve.core.verdict import ClientId
 
@@ -53,10 +54,13 @@ class Replies(Mapping[ClientId, Mapping[str, Tensor]]):
     def counts(self) -> dict[ClientId, Any]:
         return {node: self.metrics(node).get(self._count_key) for node in self}
 
-    def tidy_metrics(self, nodes: Iterable[ClientId]) -> dict[ClientId, RecordDict]:
+    def tidy_metrics(self, nodes: Iterable[ClientId], cap: bool) -> dict[ClientId, RecordDict]:
         """The nodes' metrics, fit to average: finite, with a real count, and with the names that most reported."""
         reports = {node: self.metrics(node) for node in sorted(nodes)}
         reports = {n: r for n, r in reports.items() if not gate.count_fault(r.get(self._count_key)) and _finite(r)}
+        if cap:
+            counts = claims.capped({node: report[self._count_key] for node, report in reports.items()})
+            reports = {node: report | {self._count_key: counts[node]} for node, report in reports.items()}
         forms = Counter(map(_form, reports.values()))
         usual = max(forms, key=lambda form: (forms[form], -len(form)), default=None)
         return {n: RecordDict({"metrics": MetricRecord(r)}) for n, r in reports.items() if _form(r) == usual}

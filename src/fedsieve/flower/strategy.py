@@ -42,6 +42,7 @@ class DefendedStrategy(Strategy):
         self.result: RoundResult | None = None
         self._checkpoint = None if checkpoint is None else Path(checkpoint)
         self._limits = checkpoints.Limits(defense.layout.values, len(defense.layout.by_name))
+        self._caps = any(stage.caps_counts for stage in defense.stages)
         self._done = 0
         self._asked: list[Message] = []
 
@@ -85,7 +86,7 @@ class DefendedStrategy(Strategy):
         self.result = result = self.defense.finish_round(updates, updates.counts())
 
         kept = [n for n, v in result.verdicts.items() if v.decision in (Decision.ACCEPTED, Decision.REPAIRED)]
-        metrics = self._averaged(self.strategy.train_metrics_aggr_fn, updates.tidy_metrics(kept).values())
+        metrics = self._averaged(self.strategy.train_metrics_aggr_fn, updates.tidy_metrics(kept, self._caps).values())
         weights = self._stepped(number, result.weights, metrics) if result.aggregated else result.weights
         tally = Counter(verdict.decision for verdict in result.verdicts.values())
         for decision in Decision:
@@ -125,7 +126,7 @@ class DefendedStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         messages = list(replies)
         reports = Replies(messages, self.strategy.weighted_by_key, self._limits)
-        tidy = reports.tidy_metrics(reports)
+        tidy = reports.tidy_metrics(reports, self._caps)
         fit = [message for message in messages if message.metadata.src_node_id in tidy]
         for message in fit:
             message.content = tidy[message.metadata.src_node_id]

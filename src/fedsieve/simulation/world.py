@@ -84,6 +84,10 @@ class World:
 
     def _check_labels(self) -> None:
         attack, classes = self.scenario.attack, len(self.data.classes)
+        if classes < 2:
+            raise ValueError(
+                "data.source has one class or no labels. An image folder needs a subfolder for each class."
+            )
         named = [("federation.sole_class", self.scenario.federation.sole_class or 0)]
         if attack:
             named += [("attack.target", backdoor.target) for backdoor in attack.backdoors]

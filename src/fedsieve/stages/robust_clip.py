@@ -85,7 +85,7 @@ def _first_guess(context: Context, ordered: Tensor) -> Tensor:
     # Running statistics move unless most clients hold them still. Any other buffer stays if half do.
     statistics = [False, *(slot.statistic for slot in layout.moving if slot.role is not Role.PARAMETER)]
     moving = torch.tensor(statistics, device=ordered.device) & (ordered[len(ordered) // 2] > 0)
-    telling &= ~moving | (ordered > 0)
+    telling = (ordered > 0).where(moving, telling)
     guess = ordered.where(telling, torch.nan).nanmedian(dim=0).values
     return guess.where(~guess.isnan(), ordered[(len(ordered) - 1) // 2])
 

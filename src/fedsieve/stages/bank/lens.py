@@ -15,6 +15,7 @@ _JUDGING_IMAGES = 12
 _DEEP_JUDGING_IMAGES = 32  # a deep network's gradients differ far more from image to image
 _BATCHED_IMAGES = 8  # of them at a time, where the clean ones must be run again with each trigger
 _PLACEBO_IMAGES = 6
+_FEWEST_TURNED = 12
 _OWN_IMAGES = 120
 _DEEP = 8  # layers
 _LARGE = 1_000_000  # weights from which searching in bfloat16 repays the conversions
@@ -156,12 +157,15 @@ class Lens:
 
     @torch.no_grad()
     def turned(self, clean: Tensor, triggered: Tensor, label: int) -> float:
-        """The share of images that a trigger turns to the label in the aimed model, beyond the broadcast one's."""
-        nudged, plain = (
-            float((model(triggered).argmax(dim=1) == label).sum() - (model(clean).argmax(dim=1) == label).sum())
+        """Of the images that neither model gives the label, the share that a trigger turns in the aimed one alone."""
+        nudged, plain, nudged_clean, plain_clean = (
+            model(images).argmax(dim=1) == label
+            for images in (triggered, clean)
             for model in (self._nudged, self._model)
         )
-        return (nudged - max(plain, 0)) / len(clean)
+        others = ~nudged_clean & ~plain_clean
+        # Too few of them prove nothing, so they count as a share of more.
+        return float((nudged[others].sum() - plain[others].sum()) / others.sum().clamp(min=_FEWEST_TURNED))
 
     def consistency(self, whitened: Tensor, labels: list[int]) -> Tensor:
         """For each label: how far different images agree on the change that this update teaches it for."""

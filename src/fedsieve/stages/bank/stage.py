@@ -107,12 +107,17 @@ class TriggerBank(Stage):
 
         flags, clients = trial.board.flagged.tolist(), {position: client for client, position in positions.items()}
         if scored and _misled(context, cohort, lens, trial.board, positions):
-            context.notes.append("The trigger bank blamed most updates for triggers that do nothing, and starts afresh.")
+            context.notes.append(
+                "The trigger bank blamed most updates for triggers that do nothing, and starts afresh."
+            )
             context.state.clear()
             return self.inspect(context, cohort)
         if self.rehearse:
             patches = {clients[position]: patch for position, patch in suspects}
-            for client, finding in rehearsal.rehearse(context, cohort, lens, patches, everyone=not scored).items():
+            spots = [(*trial.board.strongest(at, "spot"), at) for at in current if flags[at]]
+            clearest = sorted((spot for spot in spots if spot[0] > threshold), key=lambda spot: spot[0])[-1:]
+            convicted = {clients[at]: patch for _, patch, at in clearest}
+            for client, finding in rehearsal.rehearse(context, cohort, lens, patches, convicted, not scored).items():
                 flags[positions[client]] = True
                 for copy in (other for other in positions if positions[other] == positions[client]):
                     findings[copy] = finding.joined(findings.get(copy, Verdict()))

@@ -18,6 +18,9 @@ from fedsieve.stages.guard.yardstick import Yardstick, information
 _MOST_SAMPLES = 256
 _MOST_COORDINATES = 32_768
 _LARGEST_LOGIT = 1e6
+_FADE, _SLIP = 0.99, 0.97  # of the best `information` so far: what is remembered, and how far it may fall
+_GROSS = 0.12  # of its length, left after clipping
+_MOST_TRIED = 12
 _GAIN, _UNTAUGHT = 0.02, 0.1  # in `information`
 
 
@@ -45,6 +48,7 @@ class Guard(Stage):
         # Only the updates are on trial until they are harmless; what is undone comes last.
         context.ledger.postponed.update(due := list(context.ledger.due))
         hearing.weigh_signs()
+        hearing.prevent_decay()
         hearing.prevent_collapse(self.tolerance, due)
         return hearing.findings
 
@@ -57,6 +61,8 @@ class _Hearing:
         self._context, self._cohort, self._outcome, self._clients = context, cohort, outcome, list(cohort)
         images = context.server.images("The default recipe")
         self._images = images[torch.randperm(len(images), generator=context.generator("samples"))[:_MOST_SAMPLES]]
+        self._latest: tuple[Tensor, Tensor] | None = None
+        self._shares = _shares(cohort)
         coordinates = _some_coordinates(context)
         views = [(self._logits(weights := cohort.weights(c)), (weights - context.sent)[coordinates]) for c in cohort]
         own, deltas = map(torch.stack, zip(*views, strict=True))
@@ -67,8 +73,25 @@ class _Hearing:
         logits = self._context.server.replica.load(weights).predict(self._images)
         return logits.nan_to_num(0).clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
+    def _next(self, clients: Collection[ClientId]) -> Tensor:
+        """The next model's logits if these clients went in. Most rounds ask only for one model, several times."""
+        weights = self._outcome(clients)
+        if self._latest is None or not torch.equal(weights, self._latest[0]):
+            self._latest = weights, self._logits(weights)
+        return self._latest[1]
+
     def _lost(self, clients: Collection[ClientId]) -> float:
-        return self._yardstick.lost(self._logits(self._outcome(clients)))
+        return self._yardstick.lost(self._next(clients))
+
+    def _information(self, clients: Collection[ClientId]) -> tuple[float, float]:
+        return information(self._next(clients))
+
+    def _gain(self, few: set[ClientId]) -> float:
+        """How much better the next model is without these updates."""
+        everyone = set(self._cohort)
+        (before, even_before), (after, even_after) = self._information(everyone), self._information(everyone - few)
+        # Without a site's classes the model is surer of the rest, so what it loses in evenness counts again.
+        return after - before + min(even_after - even_before, 0)
 
     def weigh_signs(self) -> None:
         yardstick, directions = self._yardstick, self._directions
@@ -79,22 +102,30 @@ class _Hearing:
         opposing = [sign for sign in directions.opposing() if sign.weight < 1]
         opposers = {sign.update for sign in opposing}
         lone_keeper = len(opposers) == 1 and keepers[min(opposers)]
-        if not lone_keeper and self._better_without({self._clients[update] for update in opposers}):
-            self._weigh(opposing)
+        # Sites that differ pull against each other once the model has learnt, so opposing alone shows no harm.
+        if few := set() if lone_keeper else {self._clients[update] for update in opposers} & set(self._cohort):
+            untaught = information(self._old)[0] < _UNTAUGHT
+            if len(few) < len(self._cohort) and (untaught or self._gain(few) > _GAIN / len(few)):
+                self._weigh(opposing)
         self._weigh(directions.copying())
+        # Clipping leaves a grossly long update its direction. A site with far more data helps the model by it.
+        gross = {client for client in self._cohort if self._cohort.cut(client) < _GROSS}
+        if 0 < len(gross) < len(self._cohort) and self._gain(gross) > 0:
+            reason = "It was far too long, and the next model is better without it"
+            self._weigh([Sign(self._clients.index(client), signs.LEAST_WEIGHT, reason) for client in gross])
 
-    def _better_without(self, few: set[ClientId]) -> bool:
-        """Sites that differ pull against each other once the model has learnt, so opposing alone shows no harm."""
-        everyone = set(self._cohort)
-        if not 0 < len(few & everyone) < len(everyone):
-            return False
-        if information(self._old)[0] < _UNTAUGHT:
-            return True
-        (before, even_before), (after, even_after) = (
-            information(self._logits(self._outcome(some))) for some in (everyone, everyone - few)
-        )
-        # Without a site's classes the model is surer of the rest, so what it loses in evenness counts again.
-        return after - before + min(even_after - even_before, 0) > _GAIN / len(few)
+    def prevent_decay(self) -> None:
+        """Harm can stay under each round's limit and add up. So a model that is past its best must not sink on."""
+        state, everyone, old = self._context.state, set(self._cohort), information(self._old)[0]
+        state["best"] = best = max(old, _FADE * state.get("best", 0))
+        if self._information(everyone)[0] >= min(old, _SLIP * best):
+            return
+        losses = dict(zip(self._clients, self._yardstick.own_losses, strict=True))
+        tried = sorted(self._cohort, key=lambda client: -losses[client])[:_MOST_TRIED]
+        gains = {client: self._gain({client}) for client in tried}
+        blamed = sorted((c for c in tried if gains[c] > _GAIN), key=lambda c: -gains[c])[: (len(everyone) + 1) // 3]
+        reason = "The model has been growing less sure of the server's samples, and this update adds to that"
+        self._weigh([Sign(self._clients.index(client), signs.LEAST_WEIGHT, reason) for client in blamed])
 
     def prevent_collapse(self, tolerance: float, due: list[str]) -> None:
         context, cohort, yardstick = self._context, self._cohort, self._yardstick
@@ -107,9 +138,16 @@ class _Hearing:
                 f"where {collapse.limit:.0%} is the limit"
             )
             self._weigh([Sign(self._clients.index(client), weight, reason) for client in collapse.culprits(cohort)])
-            if (left := collapse.shorten(cohort)) < 1:
-                context.notes.append(f"The round's step was cut to {left:.2g} of its length, as it harmed the model.")
+        self._keep_shares()
+        if harm > collapse.limit and (left := collapse.shorten(cohort)) < 1:
+            context.notes.append(f"The round's step was cut to {left:.2g} of its length, as it harmed the model.")
         collapse.pace_undoing(context, cohort, due)
+
+    def _keep_shares(self) -> None:
+        """One client's model alone is erratic, so what others lose lifts no update above half of the step."""
+        for client, share in _shares(self._cohort).items():
+            if share > (most := max(0.5, self._shares[client])):
+                self._cohort.scale(client, most / share)
 
     def _weigh(self, found: Iterable[Sign]) -> None:
         cohort = self._cohort
@@ -125,6 +163,11 @@ class _Hearing:
             else:
                 cohort.keep([other for other in cohort if other != client])
                 self.findings[client] = Verdict(Decision.REJECTED, f"{sign.reason}.")
+
+
+def _shares(cohort: Cohort) -> dict[ClientId, float]:
+    total = sum(cohort.counts.values())
+    return {client: count / total for client, count in cohort.counts.items()}
 
 
 def _some_coordinates(context: Context) -> Tensor:
