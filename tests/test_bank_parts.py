@@ -10,7 +10,7 @@ from fedsieve.core.server import Server
 from fedsieve.core.stage import Context
 from fedsieve.stages.bank import scoring
 from fedsieve.stages.bank.lens import Lens
-from fedsieve.stages.bank.sketch import Sketcher, Whitener
+from fedsieve.stages.bank.sketch import Sketcher, Whitener, unit
 
 
 def server_of(model):
@@ -75,3 +75,16 @@ def test_a_model_with_no_plain_output_layer_is_judged_too():
     sent = defense.begin_round(model.state_dict())
     updates = {client: sent | {"4.weight": sent["4.weight"] + 0.01 * torch.randn(6, 144)} for client in range(7)}
     assert all("trigger" in verdict.scores for verdict in defense.finish_round(updates).verdicts.values())
+
+
+def test_a_sketch_of_tiny_values_has_length_one():
+    assert unit(torch.full((50,), 1e-30)).norm() == pytest.approx(1)
+    assert not unit(torch.zeros(50)).any()
+
+
+def test_no_one_update_sets_a_layers_whitening():
+    sketcher = Sketcher(server_of(nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Linear(10, 10))))
+    usual, probe = torch.randn(40, 740) * torch.tensor([1.0] * 640 + [0.001] * 100), torch.randn(1, 740)
+    odd = torch.cat([torch.zeros(1, 640), torch.randn(1, 100)], dim=1)
+    plain, swayed = (Whitener(sketcher, unit(s))(probe).norm() for s in (usual, torch.cat([usual, odd])))
+    assert swayed > 0.7 * plain

@@ -64,3 +64,31 @@ def test_idle_rounds_do_not_freeze_the_model():
         guard.finish_round(dict.fromkeys("abc", guard.begin_round(model.state_dict())))
     result = guard.finish_round(cohort(guard.begin_round(model.state_dict())))
     torch.testing.assert_close(result.weights["4.weight"], play("fedavg", model).weights["4.weight"])
+
+
+def test_two_active_clients_count_among_eight_idle_ones():
+    model = tiny_model()
+
+    def mostly_idle(updates):
+        return dict(list(updates.items())[:2]) | dict.fromkeys(range(8), model.state_dict())
+
+    torch.testing.assert_close(play("default", model, mostly_idle).weights, play("fedavg", model, mostly_idle).weights)
+
+
+@pytest.mark.parametrize("value", [0.5, 1e4])
+@pytest.mark.parametrize("size", [2, 7])
+def test_a_buffer_that_honest_clients_leave_alone_does_not_move(size, value):
+    model = tiny_model()
+    model.register_buffer("std", torch.full((1, 3, 1, 1), 0.3))
+    guard = defense("default", model)
+    for number in range(4):
+        sent = guard.begin_round(model.state_dict())
+        updates = {client: update | {"std": sent["std"]} for client, update in cohort(sent, size, number).items()}
+        updates["client-0"]["std"] = torch.full_like(model.std, value)
+        assert torch.equal(guard.finish_round(updates).weights["std"], model.std)
+
+
+def test_only_fedavg_trusts_a_count_without_limit(recipe):
+    model, counts = tiny_model(), {f"client-{number}": 10 for number in range(7)}
+    greedy, double = (play(recipe, model, counts=counts | {"client-3": count}) for count in (1e12, 20))
+    assert (distance(greedy.weights, double.weights, model) == 0) == (recipe != "fedavg")

@@ -3,7 +3,7 @@
 import copy
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -82,6 +82,18 @@ def test_rejecting_everyone_removes_the_probe_and_raises_an_alarm():
     assert all(same(result.weights, model.state_dict()) for result in results)
     assert "every update was rejected" in results[0].notes[-1]
     assert [len(result.alarms) for result in results] == [0, 0, 1]
+
+
+@dataclass(frozen=True)
+class Mend(Refuse):
+    def repair(self, context, cohort, verdicts):
+        return {c: replace(verdicts[c], decision=Decision.REPAIRED) for c in list(cohort)[: self.count]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stage_that_mends_its_own_finding_lifts_no_other(order):
+    verdicts = play([*[Refuse(1), Mend(2)][::order], stages.Mean()], tiny_model()).verdicts
+    assert [verdict.decision for verdict in verdicts.values()][:3] == ["rejected", "repaired", "accepted"]
 
 
 def test_the_clipping_bound_is_the_median_of_all_uploads():

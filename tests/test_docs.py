@@ -58,7 +58,7 @@ def test_the_scan_example(monkeypatch, tmp_path):
     Path("samples").mkdir()
     for number in range(8):
         Image.effect_noise((40 + number, 30), 50).save(f"samples/{number}.jpg")
-    _, *arguments = examples("docs/frameworks.md", "sh")[0].replace("\\", "").split()
+    _, *arguments = examples("docs/files.md", "sh")[0].replace("\\", "").split()
     assert fedsieve(*arguments).exit_code == 3
     assert torch.load("global-7.pt").keys() == sent.keys()
 

@@ -136,6 +136,20 @@ def test_state_of_format_1_opens_whole():
     assert (result.round, result.calibrating, result.aggregated) == (5, False, True)
 
 
+def test_the_pulls_in_state_of_format_1_can_still_be_undone():
+    guard = defense("default", tiny_model())
+    guard.load(STORED / "format-1-with-pulls.state")
+    state = guard.state_dict()["state"]
+    assert len(state["ledger"]["held"]) == 28
+    entry = state["ledger"]["entries"]["1:'client-4'"]
+    entry["convicted"], before = True, state["open"]["before"]
+    result = guard.finish_round(dict.fromkeys("ab", before))
+    assert result.undone == ((1, "client-4"),)
+    torch.testing.assert_close(
+        before["0.weight"] - result.weights["0.weight"], entry["pull"][:36].view(4, 1, 3, 3).float()
+    )
+
+
 def test_a_runs_folder_of_format_1_still_gives_a_report_and_runs_again():
     shutil.copytree(STORED / "run-format-1", "old")
     assert fedsieve("report", "old").exit_code == 0

@@ -94,6 +94,7 @@ class Layout:
             frozen = role is Role.PARAMETER and some_train and not tensor.requires_grad
             form = tensor.shape, tensor.dtype, slice(start, self.size)
             self.slots.append(Slot(tuple(names), role, *form, frozen, id(tensor) in statistics))
+        self.trainable = [slot for slot in self.slots if slot.role is Role.PARAMETER and not slot.frozen]
         self.frozen = [slot for slot in self.slots if slot.frozen]
         self.moving = [slot for slot in self.slots if slot.role is not Role.FIXED]
         # The weights that map inputs to several outputs: linear layers, convolutions, embeddings.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsieve.core import pace, seeds
-from fedsieve.core.layout import Role, Slot
+from fedsieve.core.layout import Slot
 from fedsieve.core.problems import Problems
 from fedsieve.core.replica import copied, logits_of
 from fedsieve.core.server import Server
@@ -53,7 +53,7 @@ class _Flight:
     def __init__(self, server: Server, images: Tensor) -> None:
         self._server, self._model = server, server.replica
         self._images = images[torch.arange(max(_BATCHES)) % len(images)]
-        self._slots = [slot for slot in server.layout.moving if slot.role is Role.PARAMETER and not slot.frozen]
+        self._slots = server.layout.trainable
         self.start = self._model.weights()
         self._weights = self._nudged(self.start, self._slots)
         self._trials: dict[Need, Callable[[Tensor], object]] = {

@@ -76,7 +76,7 @@ class Replica:
         pairs = list(zip(self._layout.moving, self._tensors, strict=True))
         self._by_name = {slot.names[0]: tensor for slot, tensor in pairs}
         self.parameters = [tensor for slot, tensor in pairs if slot.role is Role.PARAMETER]
-        self.trainable = [tensor for slot, tensor in pairs if slot.role is Role.PARAMETER and not slot.frozen]
+        self.trainable = [self.tensor(slot) for slot in self._layout.trainable]
 
     def _infer(self) -> None:
         if self.calls_eval:

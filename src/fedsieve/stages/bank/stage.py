@@ -26,7 +26,7 @@ _EARLY = 8  # rounds in which the own view and the audit run twice as often
 _FLAGGED_KEPT = 8
 _FEWEST_SAMPLES = 8
 _WORKS = 0.1  # the share of images that a real trigger turns at least
-_COPY = 0.9999  # a cosine
+_COPY, _ECHO = 0.9999, 0.9  # cosines
 _BEYOND_DOUBT = 1.0  # how far above the threshold the own view must put a lone suspect
 
 Entry = dict[str, Any]
@@ -87,6 +87,8 @@ class TriggerBank(Stage):
         current, threshold = sorted(set(positions.values())), scoring.threshold(self.false_alarm_rate)
         scored = bool(trusted.sum() > scoring.FEWEST)
         rounds = torch.tensor([entry["round"] for entry in entries])
+        distinct = trusted & torch.tensor([not entry.get("echo") for entry in entries])
+        trusted = distinct if distinct.sum() > scoring.FEWEST else trusted
         undoubted = trusted & torch.tensor([not entry.get("doubted") for entry in entries])
         trusted = undoubted if 2 * undoubted.sum() > trusted.sum() + scoring.FEWEST else trusted
         known = [Candidate.restored(stored) for stored in context.state.get("bank", [])]
@@ -216,20 +218,23 @@ def _sketched(context: Context, cohort: Cohort, sketcher: Sketcher) -> tuple[dic
 def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:
     """Add the round's updates, and return their positions. Ordering them by content keeps ids out of verdicts.
 
-    Copies share an entry. Counted singly, they would make honest updates seem all alike, and any other suspect.
+    Copies share an entry, and near-copies are marked. Counted singly, they would make honest updates seem all
+    alike, and any other suspect.
     """
     positions: dict[ClientId, int] = {}
     # An update that changes nothing teaches nothing.
     if not (clients := sorted((c for c in sketches if sketches[c].any()), key=lambda c: float(sketches[c].sum()))):
         return positions
     stacked = torch.stack([sketches[client] for client in clients])
-    for client, sketch, alike in zip(clients, stacked, (stacked @ stacked.T > _COPY).tolist(), strict=True):
-        if (original := clients[alike.index(True)]) in positions:
-            positions[client] = positions[original]
+    for at, (client, sketch) in enumerate(zip(clients, stacked, strict=True)):
+        likeness, nearest = max(zip((stacked[:at] @ sketch).tolist(), range(at), strict=True), default=(0, 0))
+        if likeness > _COPY:
+            positions[client] = positions[clients[nearest]]
             entries[positions[client]].setdefault("copies", []).append(repr(client))
         else:
             positions[client] = len(entries)
             entries.append({"client": repr(client), "round": number, "sketch": sketch.bfloat16(), "flagged": False})
+            entries[-1]["echo"] = likeness > _ECHO
     return positions
 
 

@@ -1,72 +1,75 @@
 """Keeping a round from ruining the model: which updates are to blame, and what else helps."""
 
 import bisect
-import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 
-from fedsieve.core.cohort import Cohort
-from fedsieve.core.stage import Context
 from fedsieve.core.verdict import ClientId
+from fedsieve.stages.guard.hearing import Hearing
 
 _OWN_SHARE = 0.75  # a mean of honest models loses less than its better members do
-_HALVINGS = 6
+_HALVINGS = 12
 _MOST_RETRIED = 12
-
-Lost = Callable[[Collection[ClientId]], float]
 
 
 class Collapse:
-    """A round's limit on the share of samples that the next model may lose.
-
-    Args:
-        lost: That share, if only some clients went in.
-        own: The same for each client's own model.
-        coverage: The share of classes that the old model knows. A model that knows few is a poor witness.
+    """A round's `limit` on the share of samples that the next model may lose.
 
     Attributes:
-        certain: The loss beyond which culprits are refused, and not only weighed down.
+        certain: The loss that no honest cohort causes.
     """
 
-    def __init__(self, lost: Lost, own: Mapping[ClientId, float], tolerance: float, coverage: float) -> None:
-        self._lost = lost
+    def __init__(self, hearing: Hearing, tolerance: float) -> None:
+        self._hearing, own, yardstick = hearing, hearing.own_losses, hearing.yardstick
         better_third = sorted(own.values())[(len(own) - 1) // 3]
-        self.limit = (tolerance + _OWN_SHARE * better_third) / max(coverage, tolerance)
-        self.certain = self.limit + max(self.limit, statistics.median_low(own.values()))
+        # A model that knows few classes is a poor witness.
+        self.limit = (tolerance + _OWN_SHARE * better_third) / max(yardstick.coverage, tolerance)
+        self.certain = self.limit + max(self.limit, yardstick.usual_loss)
         suspects = (client for client, share in own.items() if share > tolerance + 2 * better_third)
         self._suspects = sorted(suspects, key=lambda client: -own[client])
 
-    def culprits(self, cohort: Cohort) -> list[ClientId]:
-        """The fewest of the worst models without which the round is harmless. None, if there are no such."""
-        suspects = [client for client in self._suspects if client in cohort.counts]
+    def blame(self, beyond: float, weight: float) -> None:
+        """If the next model loses more than `beyond`, give the culprits this weight."""
+        if (harm := self._hearing.lost()) > beyond:
+            reason = (
+                f"With it, the next model would take {harm:.0%} of the server's samples from their class, "
+                f"where {self.limit:.0%} is the limit"
+            )
+            self._hearing.weigh_down(self._culprits(), weight, reason)
 
-        def harmless(without: Collection[ClientId]) -> bool:
-            return self._lost(set(cohort) - set(without)) <= self.limit
+    def _harmless(self, without: Collection[ClientId] = ()) -> bool:
+        return self._hearing.lost(without) <= self.limit
 
-        count = bisect.bisect_left(range(len(suspects) + 1), True, key=lambda count: harmless(suspects[:count]))
+    def _culprits(self) -> list[ClientId]:
+        """The fewest of the worst models without which the round is harmless, if there are such."""
+        suspects = [client for client in self._suspects if client in self._hearing.cohort.counts]
+        count = bisect.bisect_left(range(len(suspects) + 1), True, key=lambda count: self._harmless(suspects[:count]))
         culprits = suspects[:count] if count <= len(suspects) else []
         # An honest client with few classes can have a worse model than the attacker.
         for client in culprits[:-1][:_MOST_RETRIED]:
-            if harmless(fewer := [other for other in culprits if other != client]):
+            if self._harmless(fewer := [other for other in culprits if other != client]):
                 culprits = fewer
         return culprits
 
-    def pace_undoing(self, context: Context, cohort: Cohort, due: list[str]) -> None:
-        """Of the postponed updates, take out as many as the model can spare in this round."""
+    def shorten(self) -> None:
+        """Halve all updates until the round is harmless."""
+        cohort, halvings = self._hearing.cohort, 0
+        while halvings < _HALVINGS and not self._harmless():
+            halvings += 1
+            for client in cohort:
+                cohort.scale(client, 0.5)
+        if halvings:
+            note = f"The round's step was cut to {0.5**halvings:.2g} of its length, as it harmed the model."
+            self._hearing.context.notes.append(note)
+
+    def pace_undoing(self, due: list[str]) -> None:
+        """Of these postponed updates, take out as many as the model can spare in this round."""
+        context = self._hearing.context
         postponed = context.ledger.postponed
         postponed.difference_update(due)
-        if due and self._lost(set(cohort)) > self.limit:
+        if due and not self._harmless():
             postponed.update(due)
             for update in due:
                 postponed.remove(update)
-                if self._lost(set(cohort)) > self.limit:
+                if not self._harmless():
                     postponed.add(update)
-            context.notes.append(f"Undoing {len(postponed)} more updates now would harm the model, so they wait.")
-
-    def shorten(self, cohort: Cohort) -> float:
-        """Halve all updates until the round is harmless. Returns what is left of them."""
-        for halvings in range(_HALVINGS):
-            if self._lost(set(cohort)) <= self.limit:
-                return 0.5**halvings
-            for client in cohort:
-                cohort.scale(client, 0.5)
-        return 0.5**_HALVINGS
+            context.notes.append(f"Of the updates to undo, {len(postponed)} must wait: it would harm the model now.")
