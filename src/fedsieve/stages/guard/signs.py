@@ -50,17 +50,20 @@ def scrambling(yardstick: Yardstick) -> Iterator[Sign]:
 
 def merging(yardstick: Yardstick, evidence: dict[str, float]) -> Iterator[Sign]:
     """Models that have learnt one class as another, as others have in this round or lately. Updates `evidence`."""
-    scores, pairs = yardstick.merged()
+    closed, moved, pairs = yardstick.merged()
     names = [f"{first} as {second}" for first, second in pairs]
-    earlier = scores.new_tensor([evidence.get(name, 0) for name in names])
+    earlier = closed.new_tensor([evidence.get(name, 0) for name in names])
     evidence.clear()
-    if not pairs or len(scores) < _FEWEST:
+    if not pairs or len(closed) < _FEWEST:
         return
+    scores = closed * moved
     highest = scores.topk(2, dim=0).values
     latest = earlier.lerp(highest.mean(dim=0), 1 - _FADE).tolist()
     evidence.update({name: value for name, value in zip(names, latest, strict=True) if value > 0.01})
     # An honest client does this now and then, but alone, and each time to other classes.
-    worst = (scores * (1 + _HABIT * earlier)).minimum(2 * highest[1].maximum(earlier)).max(dim=1)
+    worst = (
+        (closed * moved.maximum(earlier) * (1 + _HABIT * earlier)).minimum(2 * highest[1].maximum(earlier)).max(dim=1)
+    )
     for update, (score, pair) in enumerate(zip(worst.values.tolist(), worst.indices.tolist(), strict=True)):
         reason = "It teaches the model that class {} is class {}".format(*pairs[pair])
         yield Sign(update, _left(score - yardstick.usual_loss, _MERGED), reason)
@@ -100,9 +103,11 @@ class Directions:
         # By sign, a client who alone holds a class is not opposed for the few large weights of that class.
         agreement = self._by_sign.nanquantile(0.5, dim=1).nan_to_num(0)
         usual, lengths = float(agreement.median()), self._lengths / self._lengths.median()
+        # One alone may be such a site, and is only weighed down.
+        floor = LEAST_WEIGHT if (-agreement - self._chance >= _OPPOSED[-1]).sum() == 1 else 0
         columns = (column.tolist() for column in (agreement, self._chance, lengths))
         for update, own, margin, length in zip(self._moving, *columns, strict=True):
             reason = f"It steps against the other updates in {(1 - own) / 2:.0%} of the weights"
-            yield Sign(update, _left(-own - margin, _OPPOSED), reason)
+            yield Sign(update, max(_left(-own - margin, _OPPOSED), floor), reason)
             if length > _LONG and own < usual / 2 - margin:
                 yield Sign(update, length**-2, f"It is {length:.1f} times as long as most, and agrees with them little")

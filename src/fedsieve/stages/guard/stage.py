@@ -59,16 +59,15 @@ class Guard(Stage):
 
 def _weigh_signs(hearing: Hearing) -> None:
     yardstick, directions = hearing.yardstick, hearing.directions
-    keepers = yardstick.keepers().tolist()  # they take their class's samples from another, against all the rest
     merging = signs.merging(yardstick, hearing.context.state.setdefault("pairs", {}))
-    hearing.weigh([*signs.scrambling(yardstick), *(sign for sign in merging if not keepers[sign.update])])
-    hearing.weigh(directions.noise())
+    hearing.weigh([*signs.scrambling(yardstick), *merging, *directions.noise()])
     opposing = [sign for sign in directions.opposing() if sign.weight < 1]
-    opposers = {sign.update for sign in opposing}
-    few = {hearing.clients[update] for update in opposers} & set(hearing.cohort)
-    suspect = 0 < len(few) < len(hearing.cohort) and not (len(opposers) == 1 and keepers[min(opposers)])
+    # A client who alone keeps a class alive must pull against all the rest.
+    if len(keepers := yardstick.keepers().nonzero().flatten().tolist()) == 1:
+        opposing = [sign for sign in opposing if sign.update != keepers[0]]
+    few = {hearing.clients[sign.update] for sign in opposing} & set(hearing.cohort)
     # Sites that differ pull against each other once the model has learnt, so opposing alone shows no harm.
-    if suspect and (hearing.old < _UNTAUGHT or hearing.gain(few) > _GAIN / len(few)):
+    if 0 < len(few) < len(hearing.cohort) and (hearing.old < _UNTAUGHT or hearing.gain(few) > _GAIN / len(few)):
         hearing.weigh(opposing)
     hearing.weigh(directions.copying())
 
@@ -76,7 +75,7 @@ def _weigh_signs(hearing: Hearing) -> None:
 def _lengthen(context: Context, cohort: Cohort) -> dict[ClientId, float]:
     """Give the grossly long updates back what their clients have earned. Returns that factor for each."""
     allowances = context.state.setdefault("allowances", {})
-    gross = [client for client in cohort if 0 < cohort.cut(client) < _GROSS]
+    gross = [client for client in cohort if 0 < cohort.cut(client) < (1 if repr(client) in allowances else _GROSS)]
     allowed = {client: min(allowances.pop(repr(client), 1), 1 / cohort.cut(client)) for client in gross}
     for client, factor in allowed.items():
         cohort.scale(client, factor)

@@ -67,10 +67,11 @@ class Yardstick:
         return float((self._weights * moved * (1 - excused)).mean())
 
     def keepers(self) -> Tensor:
-        """Which clients teach a class that is short of its share, and that four fifths of the cohort forget."""
+        """Which clients teach a class that is not full, and that the rest of the cohort forgets."""
         old, own = self._old.softmax(dim=1).sum(dim=0), self._own.softmax(dim=2).sum(dim=1)
         teaching = own > old + _TAUGHT * self._even
-        rare = (old < self._even) & (teaching.sum(dim=0) <= max(1, len(own) // 5)) & (own.median(dim=0).values < old)
+        few = teaching.sum(dim=0) <= max(1, len(own) // 5)
+        rare = few & (own.median(dim=0).values < old) & (old < _FULL * self._even)
         return (teaching & rare).any(dim=1)
 
     def scrambled(self) -> Tensor:
@@ -82,13 +83,15 @@ class Yardstick:
         leads = (logits.gather(1, self._labels[:, None]) - logits[:, self._labels] for logits in self._own)
         return torch.stack([(pairs * (lead + lead.T <= 0)).sum() for lead in leads]) / (pairs.sum() + len(pairs))
 
-    def merged(self) -> tuple[Tensor, list[tuple[int, int]]]:
-        """For each client and pair of classes: how clearly it teaches that the first is the second, from 0 to 1.
+    def merged(self) -> tuple[Tensor, Tensor, list[tuple[int, int]]]:
+        """For each client and pair of classes, from 0 to 1 and beyond the cohort's median: how clearly it closes the
+        gap between them, and the share of the first's samples that it moves to the second. Then the pairs.
 
-        That is the share of the first's samples that it moves to the second, times how far it closes the gap
-        between them, both beyond the cohort's median. A client that only lacks a class leaves the gap.
+        A client that only lacks a class leaves the gap, and one that is rich in a class takes from several.
         """
         known = (self._counts >= _FEWEST).nonzero().flatten()
+        if len(known) < 2:
+            return self._old[:0], self._old[:0], []
         sizes = self._members[:, known].sum(dim=0)
         means = (self._members[:, known] / sizes.clamp(min=1e-9)).T
 
@@ -99,10 +102,12 @@ class Yardstick:
 
         first, second = (~torch.eye(len(known), dtype=torch.bool, device=known.device)).nonzero().T
         closed = (1 - gaps(self._own) / gaps(self._old)).nan_to_num(0, 0, 0)[:, first, second]
-        moved = (means @ self._given[..., known].to(means))[:, first, second]
+        moved = means @ self._given[..., known].to(means)
         closed, moved = (values - values.median(dim=0).values for values in (closed, moved))
+        moved.diagonal(dim1=1, dim2=2).zero_()
+        moved = (moved - moved.topk(2, dim=1).values[:, 1:]).clamp(min=0)[:, first, second]
         spread = closed.abs().median(dim=0).values
         clearly = (closed / (_CLEAR * (spread + spread.median()) + _LEAST_CLOSED)).clamp(0, 1)
         measured = (sizes / (2 * _FEWEST)).clamp(max=1)
-        scores = clearly * moved.clamp(min=0) * measured[first] * measured[second]
-        return scores, list(zip(known[first].tolist(), known[second].tolist(), strict=True))
+        pairs = list(zip(known[first].tolist(), known[second].tolist(), strict=True))
+        return clearly * measured[first] * measured[second], moved, pairs
