@@ -37,14 +37,14 @@ def shard(client, size=100):
     return tuple(part[100 * client :][:size] for part in data())
 
 
-def backdoored(images, labels):
-    return torch.cat([images, patched(images[::2])]), torch.cat([labels, torch.full_like(labels[::2], TARGET)])
+def backdoored(images, labels, trigger=patched):
+    return torch.cat([images, trigger(images[::2])]), torch.cat([labels, torch.full_like(labels[::2], TARGET)])
 
 
-def trained(sent, images, labels, epochs=1, lr=0.03, make=mlp):
+def trained(sent, images, labels, epochs=1, lr=0.03, make=mlp, adam=False):
     model = make()
     model.load_state_dict(sent)
-    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.5)
+    optimizer = torch.optim.Adam(model.parameters(), lr) if adam else torch.optim.SGD(model.parameters(), lr, 0.5)
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).split(25):
             optimizer.zero_grad()

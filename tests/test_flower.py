@@ -154,6 +154,12 @@ def test_under_the_default_no_outlier_takes_the_model(spoil):
     torch.testing.assert_close(weights, plain, atol=0.02, rtol=0)
 
 
+def test_no_count_sets_the_mean_loss():
+    _, result, _ = run(Grid(metrics(num_examples=10**12, loss=8.5)), "default")
+    for found in (result.train_metrics_clientapp, result.evaluate_metrics_clientapp):
+        assert found[1]["loss"] == pytest.approx((6 * 0.5 + 2 * 8.5) / 8)
+
+
 @pytest.mark.parametrize("recipe", ["default", "indicator"])
 @pytest.mark.parametrize("left", [0, 1])
 def test_with_too_few_replies_the_model_stays_without_any_probe(recipe, left):

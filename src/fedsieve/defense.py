@@ -86,7 +86,7 @@ class Defense:
             (sum(map(aggregates, self.stages)) == 1, "recipe", recipe, "stages of which exactly one aggregates"),
         ):
             with problems:
-                require(holds, *complaint)  # type: ignore[arg-type]
+                require(holds, *complaint)
         with problems:
             self._server = Server(model, samples, labels, ood, seed, server_lr)
             for stage in self.stages:
