@@ -93,10 +93,11 @@ def log(folder, run):
 def undone(updates):
     fates = defaultdict(list)
     for update in (update for update in updates if update["decision"] == "accepted"):
-        fates["poisoned" if update["role"] == "poisoned" else "honest"].append(update["undone"])
-    heading("Accepted updates", "Number", "Undone later, %")
-    for role, fate in fates.items():
-        line(role, f"{len(fate):,}", fine(statistics.fmean(fate)))
+        fates["poisoned" if update["role"] == "poisoned" else "honest"].append(update)
+    heading("Accepted updates", "Number", "Undone later, %", "Left with under half their weight, %")
+    for role, own in fates.items():
+        shares = [u["undone"] for u in own], [u["scores"].get("weight", 1) < 0.5 for u in own]
+        line(role, f"{len(own):,}", *(fine(statistics.fmean(share)) for share in shares))
 
 
 def false_alarms(updates):

@@ -75,6 +75,8 @@ def test_the_update_that_would_ruin_the_model_is_left_out_with_a_reason():
 
 
 def test_a_step_that_is_harmful_through_no_one_update_is_shortened():
+    (watched,) = play(new_defense(GUARDED, server_lr=300, monitor=True), taught(), 1, lambda sent: honest(sent, 5))
+    assert watched.notes == ()
     (result,) = play(new_defense(GUARDED, server_lr=300), start := taught(), 1, lambda sent: honest(sent, 5))
     assert "step was cut" in result.notes[0]
     assert accuracy(result.weights) > accuracy(start) - 0.05
@@ -114,7 +116,7 @@ def test_a_false_picture_of_honest_updates_is_dropped_within_two_rounds(monkeypa
     defense, start = new_defense(), taught()
     play(defense, start, 3, lambda sent: honest(sent, 10))
     with monkeypatch.context() as patch:  # as if copies had not been recognised
-        patch.setattr("fedsieve.stages.bank.stage._remember", _each_by_itself)
+        patch.setattr("fedsieve.stages.bank.history.remember", _each_by_itself)
         one = trained(start, *shard(0))
         play(defense, start, 1, lambda _: {f"site-{at}": noisy(one, 1e-6) for at in range(20)})
     first, second, third = play(defense, start, 3, lambda sent: honest(sent, 10))

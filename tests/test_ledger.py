@@ -22,7 +22,7 @@ class Regret(Stage):
 
     def inspect(self, context, cohort):
         names = [ledger.key(1, repr(client)) for client in self.clients]
-        context.ledger.watched.update(names)
+        context.ledger.watch(names)
         for name in names if context.round == self.when else ():
             context.ledger.convict(name)
         return {c: Verdict(Decision.REJECTED, "No.") for c in cohort if str(c).startswith("no")}
@@ -93,6 +93,13 @@ def test_a_round_that_changes_nothing_undoes_nothing_and_the_next_does():
     row, _ = step(defense, ZERO, FIRST)
     same, result = step(defense, row, {"no 1": ZERO, "no 2": ZERO})
     assert (same, result.undone, result.notes) == (row, (), ("The model is unchanged: every update was rejected.",))
+    assert step(defense, row, LATER)[0] == [1, 0, 1]
+
+
+def test_a_round_with_too_few_updates_loses_no_entry():
+    defense = server(Regret(3), stages.Mean())
+    row, _ = step(defense, ZERO, FIRST)
+    step(defense, row, {})
     assert step(defense, row, LATER)[0] == [1, 0, 1]
 
 

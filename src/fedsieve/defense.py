@@ -200,7 +200,7 @@ class Defense:
     def _pipeline(self, before: Mapping[str, Tensor]) -> Pipeline:
         states, ledger = trees.copied(self._state["stages"]), Ledger(trees.copied(self._state["ledger"]))
         flat = self.layout.flatten(before)
-        return Pipeline(self._server, self.stages, states, ledger, self._state["rounds"] + 1, flat)
+        return Pipeline(self._server, self.stages, states, ledger, self._state["rounds"] + 1, flat, self.monitor)
 
     def _identity(self) -> dict[str, Any]:
         return {"model": self.layout.signature(), "recipe": [type(stage).__name__ for stage in self.stages]}

@@ -1,6 +1,6 @@
 """Which earlier updates the global weights hold, and with what share, so that one can be taken back out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -36,13 +36,12 @@ class Ledger:
 
     Attributes:
         state: "entries" has each update's `pull`, its share of its change to the parameters.
-        watched: The keys of the updates that a stage may yet convict. Others are not kept.
         postponed: The keys of those to leave in for this round.
     """
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self.state = state or {"entries": {}, "marks": [], "held": []}
-        self.watched: set[str] = set()
+        self._watched: set[str] | None = None
         self.postponed: set[str] = set()
         self._accused: set[str] = set()
 
@@ -63,6 +62,10 @@ class Ledger:
         others = [known for known in self.state["marks"] if not torch.equal(known["mark"], own)]
         self.state["marks"] = [*others, {"mark": own, "held": list(self.state["held"])}][-_MARKS_KEPT:]
 
+    def watch(self, updates: Iterable[str]) -> None:
+        """Name the updates that a stage may yet convict. Others are forgotten, unless no stage names any."""
+        self._watched = {*(self._watched or ()), *updates}
+
     def convict(self, update: str) -> bool:
         """Have an update undone in any model that holds it, now or later. Returns whether this one does."""
         self._accused.add(update)
@@ -73,7 +76,7 @@ class Ledger:
     def wants(self, number: int, client: ClientId) -> bool:
         """Whether this round's update of a client is worth an entry."""
         name = key(number, repr(client))
-        return name in self.watched or name in self._accused
+        return name in (self._watched or ()) or name in self._accused
 
     @property
     def due(self) -> dict[str, Entry]:
@@ -90,7 +93,8 @@ class Ledger:
             entries[name] = {"round": number, "client": plain, "pull": pull, "convicted": name in self._accused}
             self.state["held"].append(name)
         convicted = [name for name, entry in entries.items() if entry["convicted"]][-_CONVICTED_KEPT:]
-        kept = {name: entry for name, entry in entries.items() if name in convicted or name in self.watched}
+        watched = entries if self._watched is None else self._watched
+        kept = {name: entry for name, entry in entries.items() if name in convicted or name in watched}
         self.state["entries"] = kept
         self.state["held"] = [name for name in self.state["held"] if name in kept and name not in undone]
         # A model that holds none of them need not be known again, but the last is the measure of nearness.

@@ -38,13 +38,17 @@ class Pipeline:
         ledger: Ledger,
         number: int,
         before: Tensor,
+        monitor: bool,
     ) -> None:
         self.before = before
         self.sent = before
         self.ledger = ledger
         self.verdicts: dict[ClientId, Verdict] = {}
         self.stopwatch = Stopwatch(before.device)
-        self.contexts = [Context(server, number, at, before, before, state, ledger) for at, state in enumerate(states)]
+        self.contexts = [
+            Context(server, number, at, before, before, state, ledger, monitor=monitor)
+            for at, state in enumerate(states)
+        ]
         self._steps = list(zip(stages, self.contexts, strict=True))
         self._aggregating = next(step for step in self._steps if aggregates(step[0]))
         self._objectors: defaultdict[ClientId, set[int]] = defaultdict(set)

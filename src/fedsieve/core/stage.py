@@ -41,6 +41,7 @@ class Context:
         ledger: The earlier updates that these weights hold, which a stage may have undone.
         notes: Sentences to add to the round's result.
         calibrating: Set it while the stage cannot yet detect at full strength.
+        monitor: The verdicts will not be acted on, so no note may say that the model was changed.
     """
 
     server: Server
@@ -52,6 +53,7 @@ class Context:
     ledger: Ledger = field(default_factory=Ledger)
     notes: list[str] = field(default_factory=list)
     calibrating: bool = False
+    monitor: bool = False
 
     def generator(self, *keys: object) -> torch.Generator:
         """A secret random stream for this stage, this round and these keys."""

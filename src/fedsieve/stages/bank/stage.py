@@ -1,19 +1,17 @@
-"""The trigger bank as a stage: what it remembers, its verdicts, and undoing what got in."""
+"""The trigger bank as a stage: a round's steps, and its verdicts."""
 
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsieve.core import ledger
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Context, Findings, Need, Stage, require
 from fedsieve.core.verdict import ClientId, Decision, Verdict
-from fedsieve.stages.bank import rehearsal, scoring
+from fedsieve.stages.bank import history, rehearsal, scoring
 from fedsieve.stages.bank.candidate import Candidate
 from fedsieve.stages.bank.lens import Lens
 from fedsieve.stages.bank.scoreboard import Scoreboard
@@ -23,13 +21,9 @@ from fedsieve.stages.bank.trial import Trial
 
 _CALIBRATED = 25  # trusted updates
 _EARLY = 8  # rounds in which the own view and the audit run twice as often
-_FLAGGED_KEPT = 8
 _FEWEST_SAMPLES = 8
 _WORKS = 0.1  # the share of images that a real trigger turns at least
-_COPY, _ECHO = 0.9999, 0.9  # cosines
 _BEYOND_DOUBT = 1.0  # how far above the threshold the own view must put a lone suspect
-
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -66,14 +60,10 @@ class TriggerBank(Stage):
 
     def inspect(self, context: Context, cohort: Cohort) -> Findings:
         sketcher = Sketcher(context.server)
-        entries: list[Entry] = context.state.setdefault("updates", [])
+        entries: list[history.Entry] = context.state.setdefault("updates", [])
         new, by_batch = _sketched(context, cohort, sketcher)
-        positions = _remember(entries, new, context.round)
-        for entry in (entry for entry in entries if entry["round"] == context.round and "copies" in entry):
-            context.notes.append(
-                f"Clients {', '.join(sorted([entry['client'], *entry['copies']]))} sent identical uploads. "
-                "Unless they collude, one model was shared among them, as by state_dict() with no copy."
-            )
+        positions = history.remember(entries, new, context.round)
+        context.notes += history.about_copies(entries, context.round)
         trusted = torch.tensor([not entry["flagged"] for entry in entries], dtype=torch.bool)
         if trusted.sum() < _CALIBRATED:
             context.calibrating = True
@@ -125,7 +115,7 @@ class TriggerBank(Stage):
                     findings[copy] = finding.joined(findings.get(copy, Verdict()))
         for entry, doubted in zip(entries, trial.doubted().tolist(), strict=True):
             entry["doubted"] = doubted
-        self._settle(context, flags)
+        history.settle(context, flags, self.memory, self.undo)
         return findings
 
     def _search(self, context: Context, trial: Trial, known: list[Candidate], current: list[int]) -> None:
@@ -139,30 +129,8 @@ class TriggerBank(Stage):
         best = trial.board.best(self.size, current)
         context.state["bank"] = [{**vars(candidate), "source": candidate.source.bfloat16()} for candidate in best]
 
-    def _settle(self, context: Context, flags: list[bool]) -> None:
-        """Have the newly flagged updates undone, and forget the oldest."""
-        entries = context.state["updates"]
-        for entry in (entry for entry, flagged in zip(entries, flags, strict=True) if flagged and not entry["flagged"]):
-            entry["flagged"] = True
-            held = self.undo and all([context.ledger.convict(name) for name in _keys(entry)])  # noqa: C419
-            if entry["round"] < context.round and not held:
-                context.notes.append(
-                    f"The update of client {entry['client']} in round {entry['round']} answers to a trigger, "
-                    "and stays as it is: the weights hold no known share of it."
-                )
-        convicted = [entry for entry in entries if entry["flagged"]][-_FLAGGED_KEPT:]
-        unflagged = [entry for entry in entries if not entry["flagged"]][-self.memory :]
-        context.state["updates"] = convicted + unflagged
-        context.ledger.watched.update(name for entry in unflagged if self.undo for name in _keys(entry))
-
     def finalize(self, context: Context, cohort: Cohort, weights: Tensor) -> Tensor:
-        # What another stage refused is no picture of honest behaviour.
-        entered = {ledger.key(context.round, repr(client)) for client in cohort}
-        context.state["updates"] = [
-            entry
-            for entry in context.state["updates"]
-            if entry["round"] < context.round or entry["flagged"] or not entered.isdisjoint(_keys(entry))
-        ]
+        history.forget_refused(context, cohort)
         return weights
 
 
@@ -182,11 +150,6 @@ def _misled(context: Context, cohort: Cohort, lens: Lens, board: Scoreboard, pos
         lens.aim_at_model(cohort.weights(client))
         turned.append(lens.turned(lens.judging, candidate.apply(lens, lens.judging), candidate.label))
     return statistics.fmean(turned) < _WORKS
-
-
-def _keys(entry: Entry) -> list[str]:
-    """The ledger's names for an update and its copies."""
-    return [ledger.key(entry["round"], name) for name in (entry["client"], *entry.get("copies", ()))]
 
 
 def _second_opinion(view: Trial, current: list[int], trusted: Tensor) -> tuple[Tensor, list[Candidate]]:
@@ -213,29 +176,6 @@ def _sketched(context: Context, cohort: Cohort, sketcher: Sketcher) -> tuple[dic
         sketches[client] = sketcher.of_delta(delta)
         moved += bool(delta[context.server.layout.variances].any())
     return sketches, 2 * moved > len(cohort)
-
-
-def _remember(entries: list[Entry], sketches: dict[ClientId, Tensor], number: int) -> dict[ClientId, int]:
-    """Add the round's updates, and return their positions. Ordering them by content keeps ids out of verdicts.
-
-    Copies share an entry, and near-copies are marked. Counted singly, they would make honest updates seem all
-    alike, and any other suspect.
-    """
-    positions: dict[ClientId, int] = {}
-    # An update that changes nothing teaches nothing.
-    if not (clients := sorted((c for c in sketches if sketches[c].any()), key=lambda c: float(sketches[c].sum()))):
-        return positions
-    stacked = torch.stack([sketches[client] for client in clients])
-    for at, (client, sketch) in enumerate(zip(clients, stacked, strict=True)):
-        likeness, nearest = max(zip((stacked[:at] @ sketch).tolist(), range(at), strict=True), default=(0, 0))
-        if likeness > _COPY:
-            positions[client] = positions[clients[nearest]]
-            entries[positions[client]].setdefault("copies", []).append(repr(client))
-        else:
-            positions[client] = len(entries)
-            entries.append({"client": repr(client), "round": number, "sketch": sketch.bfloat16(), "flagged": False})
-            entries[-1]["echo"] = likeness > _ECHO
-    return positions
 
 
 def _verdict(lens: Lens, board: Scoreboard, position: int) -> Verdict:

@@ -58,13 +58,11 @@ class Collapse:
             for client in cohort:
                 cohort.scale(client, 0.5)
         if halvings:
-            note = f"The round's step was cut to {0.5**halvings:.2g} of its length, as it harmed the model."
-            self._hearing.context.notes.append(note)
+            self._note(f"The round's step was cut to {0.5**halvings:.2g} of its length, as it harmed the model.")
 
     def pace_undoing(self, due: list[str]) -> None:
         """Of these postponed updates, take out as many as the model can spare in this round."""
-        context = self._hearing.context
-        postponed = context.ledger.postponed
+        postponed = self._hearing.context.ledger.postponed
         postponed.difference_update(due)
         if due and not self._harmless():
             postponed.update(due)
@@ -72,4 +70,8 @@ class Collapse:
                 postponed.remove(update)
                 if not self._harmless():
                     postponed.add(update)
-            context.notes.append(f"Of the updates to undo, {len(postponed)} must wait: it would harm the model now.")
+            self._note(f"Of the updates to undo, {len(postponed)} must wait: it would harm the model now.")
+
+    def _note(self, note: str) -> None:
+        if not self._hearing.context.monitor:
+            self._hearing.context.notes.append(note)
