@@ -133,7 +133,7 @@ def test_a_killed_suite_resumes_and_gives_the_same_tables_with_any_number_of_wor
     "path", [*suite.BUILT_IN.values(), *ROOT.glob("benchmarks/*.toml")], ids=lambda path: path.stem
 )
 def test_shipped_suites_are_valid(path, tmp_path):
-    for name in ("cifar10", "cifar100", "gtsrb", "stl10", "southwest", "random-images"):
+    for name in ("cifar10", "cifar100", "gtsrb", "mnist", "stl10", "southwest", "random-images"):
         (tmp_path / f"{name}.npz").touch()
     assert suite.cells(suite.read(path), tmp_path, scale="small")
     cells = suite.cells(suite.read(path), tmp_path)

@@ -132,15 +132,15 @@ def _each_by_itself(entries, sketches, number):
     return {client: at for at, client in enumerate(sketches)}
 
 
-@pytest.mark.parametrize("monitor", [False, True])
-def test_differences_in_place_of_models_are_named_and_not_applied(monitor):
+@pytest.mark.parametrize(("monitor", "size"), [(False, 5), (True, 5), (True, 1)])
+def test_differences_in_place_of_models_are_named_and_not_applied(monitor, size):
     def uploads(sent):
-        return {c: {name: update[name] - sent[name] for name in sent} for c, update in honest(sent, 5).items()}
+        return {c: {name: update[name] - sent[name] for name in sent} for c, update in honest(sent, size).items()}
 
     (result,) = play(new_defense(monitor=monitor), start := taught(), 1, uploads)
     assert not result.aggregated
     assert all(torch.equal(result.weights[name], start[name]) for name in start)
-    assert ["a difference sent in place of a model" in reason for reason in refused([result])] == [True] * 5
+    assert ["a difference sent in place of a model" in reason for reason in refused([result])] == [True] * size
 
 
 def test_fast_learning_from_scratch_is_not_held_back():

@@ -174,8 +174,7 @@ class Defense:
 
     def _step(self, pipeline: Pipeline, cohort: Cohort) -> _Step:
         unjudged = cohort.part(cohort.counts)
-        if len(cohort) >= self.min_updates:
-            pipeline.condition(cohort)
+        pipeline.condition(cohort)
         unjudged.keep(list(cohort))
         if len(cohort) < self.min_updates:
             why_not = f"the round needs {self.min_updates} valid updates and has {len(cohort)}"

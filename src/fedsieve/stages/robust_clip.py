@@ -24,7 +24,7 @@ class RobustClip(Stage):
 
     The parameters are measured together, and each float buffer by itself. The usual length moves only
     when over two thirds of a cohort are longer or shorter, and rises only if that lasts for half of
-    `memory` rounds.
+    `memory` rounds, or is gross and lasts for two.
     """
 
     slack: float = 3.0
@@ -75,6 +75,11 @@ class RobustClip(Stage):
             earlier = known.where(~known.isnan(), earlier)
         history.append(now := earlier.clamp(ordered[third], ordered[-1 - third]))
         del history[: -self.memory]
+        # After all but idle rounds, two in a row that are grossly longer show that the memory itself is wrong.
+        lasting, remembered = torch.stack(history[-2:]).amin(dim=0), torch.stack(history).nanmedian(dim=0).values
+        history[:] = [lasting.where(lasting > self.slack**2 * remembered, entry) for entry in history[:-2]] + history[
+            -2:
+        ]
         return torch.fmin(now, torch.stack(history).nanmedian(dim=0).values)
 
 

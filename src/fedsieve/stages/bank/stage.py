@@ -135,14 +135,14 @@ class TriggerBank(Stage):
 
 
 def _misled(context: Context, cohort: Cohort, lens: Lens, board: Scoreboard, positions: dict[ClientId, int]) -> bool:
-    """Whether more are flagged than can be attackers, for the second round, by triggers that turn no images.
+    """Whether, after a round with most flagged, more are than can be attackers, by triggers that turn no images.
 
     Flagged updates never join the picture of honest behaviour, so a false picture would otherwise stay for good.
     """
     flagged = [client for client, position in positions.items() if board.flagged[position]]
     again = context.state.get("overrun", False)
-    context.state["overrun"] = overrun = 3 * len(flagged) > 2 * len(positions)
-    if not (again and overrun):
+    context.state["overrun"] = 2 * len(flagged) > len(positions)
+    if not (again and 3 * len(flagged) > 2 * len(positions)):
         return False
     turned = []
     for client in flagged:

@@ -96,6 +96,11 @@ class Directions:
             for at in (relation < _BY_CHANCE).nonzero().flatten().tolist():
                 yield Sign(self._moving[at], 0, "It has no more in common with any other update than random noise has")
 
+    def long_bloc(self) -> list[int]:
+        """The long updates, if they are over a third. So many agree with each other, and no longer seem opposed."""
+        long = (self._lengths > _LONG * self._lengths.median()).nonzero().flatten().tolist() if self._moving else []
+        return [self._moving[at] for at in long] if 3 * len(long) > len(self._moving) else []
+
     def opposing(self) -> Iterator[Sign]:
         """Updates that cancel the others' work. An honest site with other data can do so too."""
         if len(self._moving) < _FEWEST:

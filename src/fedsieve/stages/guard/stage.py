@@ -69,6 +69,9 @@ def _weigh_signs(hearing: Hearing) -> None:
     # Sites that differ pull against each other once the model has learnt, so opposing alone shows no harm.
     if 0 < len(few) < len(hearing.cohort) and (hearing.old < _UNTAUGHT or hearing.gain(few) > _GAIN / len(few)):
         hearing.weigh(opposing)
+    bloc = [hearing.clients[update] for update in directions.long_bloc()]
+    if bloc and (hearing.gain(bloc) > 0 or hearing.lost(bloc) < hearing.lost() / 2):
+        hearing.weigh_down(bloc, LEAST_WEIGHT, "It is one of many long updates that the next model is better without")
     hearing.weigh(directions.copying())
 
 
