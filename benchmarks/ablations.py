@@ -87,7 +87,3 @@ def no_undo():
 
 def no_clipping():
     return _without(stages.RobustClip)
-
-
-def no_guard():
-    return _without(stages.Guard)
