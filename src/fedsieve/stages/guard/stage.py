@@ -14,7 +14,6 @@ from fedsieve.stages.guard.yardstick import information
 
 _GAIN = 0.02  # the `information` by which a model is clearly better
 _UNTAUGHT = 0.1  # and below which it has learnt nothing yet
-_HELP = 0.002  # and by which an update helps at all
 _FADE, _SLIP = 0.99, 0.97  # of the most so far: what is remembered after a round, and how far the model may fall
 _GROSS = 0.12  # of an update's length, left after clipping
 _MOST_TRIED = 12  # updates that a check leaves out one by one
@@ -93,7 +92,7 @@ def _try_long_ones(hearing: Hearing, allowed: dict[ClientId, float]) -> None:
             cohort.scale(client, 1 / allowed[client])
             hearing.weigh_down([client], LEAST_WEIGHT, "It was far too long, and the next model is better without it")
         elif client not in hearing.findings:
-            state["allowances"][repr(client)] = allowed[client] * (2 if gain < -_HELP or hearing.old < _UNTAUGHT else 1)
+            state["allowances"][repr(client)] = allowed[client] * (2 if gain < -_GAIN or hearing.old < _UNTAUGHT else 1)
             if allowed[client] > 1:
                 reason = f"As its updates have helped the model, it keeps {cohort.cut(client):.2g} all the same."
                 hearing.findings[client] = Verdict(reason=reason)
