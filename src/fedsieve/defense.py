@@ -17,11 +17,14 @@ from fedsieve import migrations, recipes
 from fedsieve.core import audit as audit_log
 from fedsieve.core import gate, preflight, storage, trees
 from fedsieve.core.cohort import Cohort
+from fedsieve.core.inputs import Samples
+from fedsieve.core.layout import Layout, frozen_names, unwrapped
 from fedsieve.core.ledger import Entry, Ledger
 from fedsieve.core.pipeline import Pipeline, aggregates
 from fedsieve.core.problems import Problems
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Stage, require
+from fedsieve.core.terms import Names
 from fedsieve.core.verdict import ClientId, Decision, RoundResult, Verdict
 
 log = logging.getLogger("fedsieve")
@@ -29,6 +32,10 @@ log.addHandler(logging.NullHandler())
 
 # Rounds in a row with most uploads refused before the result carries an alarm.
 ALARM_ROUNDS = 3
+_OTHER_TENSORS = (
+    "Other tensors train than in the last round, so the defence starts afresh and can undo no earlier update. "
+    "Those that do not travel are taken to be as in the model that it was built with."
+)
 
 
 @dataclass(frozen=True)
@@ -45,17 +52,21 @@ class Defense:
     """Judges each round's updates and aggregates those that pass.
 
     Args:
-        model: Maps a batch of images to logits or probabilities, or to an output that holds "logits".
+        model: Maps a batch to logits or probabilities, or to an output that holds "logits".
             It is never changed.
         recipe: A name from `fedsieve.recipes.RECIPES`, or a list of stages.
-        samples: Images that the server holds, (N, C, H, W) in the model's input space. A hundred suffice.
+        samples: Inputs that the server holds, as the model takes them: floats of shape (N, ...), token ids
+            of shape (N, T), or a dict of tensors that are passed as keywords. A hundred suffice.
         labels: The samples' labels, for recipes that need them.
-        ood: Images unrelated to the task, in the model's input space.
+        ood: Inputs unrelated to the task, in the same form.
         seed: Fixes every random choice. Keep it from clients; None draws a secret one.
         server_lr: The share of the aggregated delta that the global model takes.
         monitor: Give the same verdicts, but return the plain mean of all valid updates.
         min_updates: With fewer valid updates than this, the round leaves the model as it was.
         audit: A file to which each round adds its verdicts, as lines of JSON.
+        columns: The names of a table's columns or a series' channels, for reasons to use.
+        classes: The names of the classes, likewise.
+        tokenizer: Anything with `decode(ids)`, for reasons to quote words.
     """
 
     @torch.inference_mode(False)
@@ -64,14 +75,17 @@ class Defense:
         model: nn.Module,
         recipe: str | Sequence[Stage] = "default",
         *,
-        samples: Tensor | None = None,
+        samples: Samples | None = None,
         labels: Tensor | None = None,
-        ood: Tensor | None = None,
+        ood: Samples | None = None,
         seed: int | None = None,
         server_lr: float = 1.0,
         monitor: bool = False,
         min_updates: int = 2,
         audit: str | PathLike[str] | None = None,
+        columns: Names | None = None,
+        classes: Names | None = None,
+        tokenizer: Any = None,
     ) -> None:
         self.stages = tuple(recipes.named(recipe) if isinstance(recipe, str) else recipe)
         require(all(isinstance(s, Stage) for s in self.stages), "recipe", recipe, "a name or a list of stages")
@@ -88,39 +102,80 @@ class Defense:
             with problems:
                 require(holds, *complaint)
         with problems:
-            self._server = Server(model, samples, labels, ood, seed, server_lr)
-            for stage in self.stages:
-                with problems:
-                    stage.check(self._server)
-            preflight.check(self._server, model, {need for stage in self.stages for need in stage.needs})
+            self._server = Server(model, samples, labels, ood, seed, server_lr, columns, classes, tokenizer)
+            self._check(self._server)
         problems.raise_any()
-        self.layout = self._server.layout
+        self._model, self._frozen = model, frozen_names(model)
         self._audit = None if audit is None else Path(audit)
         self._writer = uuid.uuid4().hex  # tells this server's lines from another's in one log
         if self._audit:
             audit_log.append(self._audit, None)
         # All that `save` stores. A call works on a copy, so one that raises changes nothing.
-        self._state: dict[str, Any] = {"rounds": 0, "refusing": 0, "open": None, "ledger": Ledger().state}
-        self._state["stages"] = [{} for _ in self.stages]
+        self._state: dict[str, Any] = {"rounds": 0, "refusing": 0, "open": None, "layout": self.layout.contents()}
+        self._state |= self._blank()
+
+    @property
+    def layout(self) -> Layout:
+        """The tensors that travel in the open round, or did in the last. Before any, the whole state dict."""
+        return self._server.layout
+
+    def _blank(self) -> dict[str, Any]:
+        return {"ledger": Ledger().state, "stages": [{} for _ in self.stages]}
+
+    def _check(self, server: Server) -> None:
+        problems = Problems()
+        for stage in self.stages:
+            with problems:
+                stage.check(server)
+        with problems:
+            preflight.check(server, {need for stage in self.stages for need in stage.needs})
+        problems.raise_any()
+
+    def _serving(self, layout: Layout, before: Mapping[str, Tensor]) -> Server:
+        """The server for a round that begins with these weights, tried anew if other tensors train in it."""
+        server = self._server.serving(layout, before)
+        if layout.contents()["vector"] != self.layout.contents()["vector"]:
+            self._check(server)
+        return server
 
     @torch.inference_mode(False)
     def begin_round(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Open a round, in place of any unfinished one, and return the state dict to broadcast."""
-        layout = self.layout
-        if fault := gate.weights_fault(layout, weights):
-            raise ValueError(f"The global weights do not fit the model: {fault}.")
-        before = {key: tensor.detach().clone() for key, tensor in weights.items()}
-        pipeline = self._pipeline(before)
+        """Open a round, in place of any unfinished one, and return the state dict to broadcast.
+
+        `weights` may be a part of the state dict. Then only those tensors travel, and the rest stay as in the model.
+        """
+        layout, frozen = self._layout_of(weights)
+        server = self._serving(layout, before := self._server.blueprint.without_base(layout, weights))
+        # A round with other tensors that is abandoned, as after a mistake, must cost no history.
+        state = (self._state["open"] or {}).get("earlier") or self._state
+        opened: dict[str, Any] = {"before": before, "notes": []}
+        if layout.contents()["vector"] != state["layout"]["vector"]:
+            opened |= {"earlier": {**state, "open": None}, "notes": [_OTHER_TENSORS] if state["rounds"] else []}
+            state = state | self._blank()
+        pipeline = self._pipeline(server, state, before)
         prepared = pipeline.prepare()
-        sent = layout.unflatten(prepared, before)
-        opened = {
-            "before": before,
-            "sent": None if prepared is pipeline.before else layout.flatten(sent),
-            "notes": [note for context in pipeline.contexts for note in context.notes],
-            "seconds": dict(pipeline.stopwatch.seconds),
-        }
-        self._state = {**self._state, "open": opened, "stages": [context.state for context in pipeline.contexts]}
+        sent = layout.unflatten(prepared, server.blueprint.with_base(before))
+        opened["sent"] = None if prepared is pipeline.before else layout.flatten(sent)
+        opened["notes"] += [note for context in pipeline.contexts for note in context.notes]
+        opened["seconds"] = dict(pipeline.stopwatch.seconds)
+        stages = [context.state for context in pipeline.contexts]
+        self._state = {**state, "open": opened, "layout": layout.contents(), "stages": stages}
+        self._server, self._frozen = server, frozen
         return sent
+
+    def _layout_of(self, weights: Mapping[str, Tensor]) -> tuple[Layout, list[str]]:
+        """The layout of a round that begins with these weights, and the parameters that the model then freezes."""
+        try:
+            if fault := gate.form_fault(weights):
+                raise ValueError(fault)
+            # Who unfreezes the model step by step ends with a whole state dict, in which the marks count again.
+            same = unwrapped(weights).keys() == self.layout.by_name.keys()
+            frozen = self._frozen if same else frozen_names(self._model)
+            if fault := gate.weights_fault(layout := self.layout.part(weights, frozen), weights):
+                raise ValueError(fault)
+        except ValueError as error:
+            raise ValueError(f"The global weights do not fit the model: {error}.") from None
+        return layout, frozen
 
     @torch.inference_mode(False)
     def finish_round(
@@ -139,11 +194,11 @@ class Defense:
         if not isinstance(updates, Mapping) or not isinstance(counts, Mapping | None):
             raise TypeError("updates and counts must be mappings from client id, such as {'client-7': ...}.")
         layout, number = self.layout, self._state["rounds"] + 1
-        pipeline = self._pipeline(opened["before"])
+        pipeline = self._pipeline(self._server, self._state, opened["before"])
         pipeline.ledger.open(pipeline.before[layout.parameters])
         cohort = pipeline.validate(pipeline.before if opened["sent"] is None else opened["sent"], updates, counts)
         step = self._step(pipeline, cohort)
-        weights = layout.unflatten(step.weights, opened["before"])
+        weights = layout.unflatten(step.weights, self._server.blueprint.with_base(opened["before"]))
         pipeline.ledger.close(number, layout.flatten(weights)[layout.parameters], step.undone, step.pulls)
         undone = tuple((entry["round"], entry["client"]) for entry in step.undone.values())
 
@@ -168,7 +223,7 @@ class Defense:
             audit_log.append(self._audit, result, self.monitor, self._writer)
         stages = [context.state for context in pipeline.contexts]
         self._state = {"rounds": number, "refusing": refusing, "open": None, "ledger": pipeline.ledger.state}
-        self._state["stages"] = stages
+        self._state |= {"stages": stages, "layout": layout.contents()}
         _log(result)
         return result
 
@@ -196,10 +251,10 @@ class Defense:
         step.weights[self.layout.variances].clamp_(min=0)
         return step
 
-    def _pipeline(self, before: Mapping[str, Tensor]) -> Pipeline:
-        states, ledger = trees.copied(self._state["stages"]), Ledger(trees.copied(self._state["ledger"]))
-        flat = self.layout.flatten(before)
-        return Pipeline(self._server, self.stages, states, ledger, self._state["rounds"] + 1, flat, self.monitor)
+    def _pipeline(self, server: Server, state: Mapping[str, Any], before: Mapping[str, Tensor]) -> Pipeline:
+        states, ledger = trees.copied(state["stages"]), Ledger(trees.copied(state["ledger"]))
+        flat = server.layout.flatten(before)
+        return Pipeline(server, self.stages, states, ledger, state["rounds"] + 1, flat, self.monitor)
 
     def _identity(self) -> dict[str, Any]:
         return {"model": self.layout.signature(), "recipe": [type(stage).__name__ for stage in self.stages]}
@@ -208,6 +263,7 @@ class Defense:
         """All state, an open round and the secret seed included, as nested tensors and JSON values. Read only."""
         return {**self._identity(), "seed": self._server.seed, "state": self._state}
 
+    @torch.inference_mode(False)
     def load_state_dict(self, stored: Mapping[str, Any], source: object = "The state") -> None:
         """Continue from the `state_dict` of a defence with the same model and recipe. Errors name `source`."""
         identity = self._identity()
@@ -220,7 +276,10 @@ class Defense:
             theirs, ours = stored["model"].get(name, "absent"), identity["model"].get(name, "absent")
             if theirs != ours:
                 raise ValueError(f"{source} is from another model: {name!r} is {theirs} there and {ours} here.")
-        self._server.seed, self._state = stored["seed"], stored["state"]
+        state = migrations.with_layout(stored, self.layout.part(identity["model"], self._frozen))
+        layout = self.layout.part(state["layout"]["keys"], state["layout"]["frozen"])
+        self._server = self._serving(layout, state["open"]["before"] if state["open"] else {})
+        self._server.seed, self._state = stored["seed"], state
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write all state, an open round included, to one file. It holds the secret seed."""

@@ -4,12 +4,52 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fedsieve.core import ledger, trees
+from fedsieve.core.layout import Layout, Role
 
 
 def upgraded(stored: Mapping[str, Any], recipe: Sequence[str]) -> Mapping[str, Any]:
     """A defence's state as this release keeps it, for a defence of these stages."""
     return stored if "ledger" in stored["state"] else _from_before_the_ledger(trees.copied(dict(stored)), recipe)
+
+
+def with_layout(stored: Mapping[str, Any], whole: Layout) -> dict[str, Any]:
+    """The state, with what travels in it. Before parts could, that was all, and vectors held frozen parameters."""
+    state = stored["state"]
+    if "layout" in state:
+        return state
+    if whole.frozen:
+        state = _without_frozen(state, stored["recipe"], whole)
+    return {**state, "layout": whole.contents()}
+
+
+def _without_frozen(state: dict[str, Any], recipe: Sequence[str], layout: Layout) -> dict[str, Any]:
+    slots = [slot for slot in layout.slots if slot.role is not Role.FIXED]
+    kept = torch.cat([torch.full((slot.shape.numel(),), not slot.frozen) for slot in slots])
+    lengths = (len(kept), len(kept) - layout.size + layout.parameters.stop)  # of a vector, and of its parameters
+
+    def compact(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {key: value if key in ("before", "mark") else compact(value) for key, value in tree.items()}
+        if isinstance(tree, list):
+            return [compact(value) for value in tree]
+        is_vector = isinstance(tree, Tensor) and tree.ndim == 1 and len(tree) in lengths
+        return tree[kept[: len(tree)]] if is_vector else tree
+
+    state = compact(state)
+    # The marks are sums over the old vector. Without them, the next weights are taken to hold what the last did.
+    state["ledger"]["marks"] = []
+    for name, own in zip(recipe, state["stages"], strict=True):
+        if name == "FoolsGold" and "span" in own:
+            own["span"] = [int(kept[:end].sum()) for end in own["span"]]
+            if own["span"][0] == own["span"][1]:  # it watched a frozen layer, and saw nothing
+                own.clear()
+        if name == "TriggerBank" and any(len(slot.shape) > 1 for slot in layout.frozen):
+            own.clear()  # its sketches are samples of other rows
+    return state
 
 
 def _from_before_the_ledger(stored: dict[str, Any], recipe: Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
-from fedsieve.core.layout import Layout, Slot
+from fedsieve.core.layout import Layout
 from fedsieve.core.uploads import as_state_dict
 from fedsieve.core.verdict import ClientId
 
@@ -52,21 +52,10 @@ class Cohort:
     def _tensors(self, client: ClientId) -> list[Tensor]:
         return self._layout.tensors(as_state_dict(self._layout, self._uploads[client]))
 
-    def hold_frozen(self, client: ClientId) -> str | None:
-        """Ignore what the upload does to frozen parameters. Returns one that it moves by more than rounding."""
-        frozen = [(t.to(self._sent.device), sent, s) for t, sent, s in self._by_slot(client) if s.frozen]
-        if all(torch.equal(tensor.to(sent), sent) for tensor, sent, _ in frozen):
-            return None
-        self.edit(client, self._layout.refrozen)
-        return next((slot.names[0] for tensor, sent, slot in frozen if not torch.equal(tensor, sent.to(tensor))), None)
-
-    def _by_slot(self, client: ClientId) -> Iterator[tuple[Tensor, Tensor, Slot]]:
-        return zip(self._tensors(client), self._parts, self._layout.moving, strict=True)
-
     def delta(self, client: ClientId, out: Tensor | None = None) -> Tensor:
         """The client's change to the model, after any edits. The caller may modify it. `out` is memory to reuse."""
         delta = torch.empty_like(self._sent) if out is None else out
-        for (tensor, sent, _), part in zip(self._by_slot(client), self._layout.views(delta), strict=True):
+        for tensor, sent, part in zip(self._tensors(client), self._parts, self._layout.views(delta), strict=True):
             torch.sub(tensor.detach().to(sent), sent, out=part)
         for edit in self._edits.get(client, ()):
             delta = edit(delta)

@@ -29,22 +29,30 @@ def upload_fault(layout: Layout, uploads: Mapping[Any, object], client: object) 
         # The message may quote the client, so it is cut short and its control characters are escaped.
         return repr(str(error)[:300])[1:-1].replace("\\'", "'") or type(error).__name__
     if isinstance(state, list | tuple):
-        return f"it is a {type(state).__name__} of {len(state)}, but the model's state dict has {len(layout.by_name)}"
+        whole = "the broadcast" if layout.partial else "the model's state dict"
+        return f"it is a {type(state).__name__} of {len(state)}, but {whole} has {len(layout.by_name)}"
     return weights_fault(layout, state)
 
 
-def weights_fault(layout: Layout, state: object) -> str | None:
-    """What keeps `state` from being a state dict of this model."""
+def form_fault(state: object) -> str | None:
+    """What keeps `state` from being a state dict of any model."""
     if not isinstance(state, Mapping):
         return f"it is a {type(state).__name__}, not a state dict"
     if not all(isinstance(key, str) for key in state):
         return "it has a key that is not a string"
+    return None
+
+
+def weights_fault(layout: Layout, state: Any) -> str | None:
+    """What keeps `state` from holding exactly the tensors that travel."""
+    if fault := form_fault(state):
+        return fault
     keys = unwrapped(state)
     extra = sorted(keys[name] for name in keys.keys() - layout.by_name.keys())
     if missing := [name for name in layout.by_name if name not in keys]:
         return f"it lacks {_listed(missing)}; it has {_listed(extra or list(state)) or 'no keys'}"
     if extra:
-        return f"it has {_listed(extra)}, which the model has not"
+        return f"it has {_listed(extra)}, which the {'broadcast' if layout.partial else 'model'} has not"
     for slot in layout.slots:
         tensors = [state[keys[name]] for name in slot.names]
         for name, tensor in zip(slot.names, tensors, strict=True):
@@ -53,6 +61,14 @@ def weights_fault(layout: Layout, state: object) -> str | None:
         if slot.role is not Role.FIXED and not all(torch.equal(t.to(tensors[0]), tensors[0]) for t in tensors[1:]):
             return f"the tied tensors {_listed(list(slot.names))} differ"
     return None
+
+
+def moved_frozen(layout: Layout, upload: object, sent: Mapping[str, Tensor]) -> str | None:
+    """A frozen parameter that a valid upload moves by more than rounding. `sent` has them by the model's names."""
+    state = as_state_dict(layout, upload)
+    keys = unwrapped(state)
+    tensors = ((slot, state[keys[slot.names[0]]]) for slot in layout.frozen)
+    return next((slot.names[0] for slot, own in tensors if not torch.equal(own, sent[slot.source].to(own))), None)
 
 
 def count_fault(count: object) -> str | None:

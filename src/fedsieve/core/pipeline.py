@@ -73,7 +73,7 @@ class Pipeline:
         with self._phase("prepare"):
             for stage, context in self._steps:
                 weights = stage.prepare(context, weights)
-        return weights if weights is self.before else self._server.layout.refrozen(weights, self.before)
+        return weights
 
     def validate(self, sent: Tensor, uploads: Uploads, counts: Mapping[ClientId, float] | None) -> Cohort:
         """The cohort of the uploads that pass the gate."""
@@ -90,7 +90,7 @@ class Pipeline:
                     self.verdicts[client], valid[client] = Verdict(), float(count)
             cohort = Cohort(layout, sent, uploads, valid)
             for client in cohort if layout.frozen else ():
-                if name := cohort.hold_frozen(client):
+                if name := gate.moved_frozen(layout, uploads[client], self._server.blueprint.tensors):
                     self.verdicts[client] = Verdict(reason=f"It moves {name!r}, which is frozen and stays as it is.")
         return cohort
 
@@ -168,7 +168,7 @@ class Pipeline:
         if expected is not None:
             step = self._server.lr * delta[layout.parameters]
             booked = bool(((weights - expected)[layout.parameters] @ step).abs() <= _SHARE_ERROR * (step @ step))
-        return layout.refrozen(weights, self.before), booked
+        return weights, booked
 
     def _undone(self, weights: Tensor) -> Tensor:
         for entry in self.ledger.due.values():

@@ -19,9 +19,9 @@ Outcome = Callable[[Collection[ClientId]], Tensor]
 
 
 class Need(Enum):
-    """What a stage does with the model on the server's images. Each is tried at construction."""
+    """What a stage does with the model on the server's samples. Each is tried at construction."""
 
-    OUTPUTS = "be run on the server's images"
+    OUTPUTS = "be run on the server's samples"
     INPUT_GRADIENTS = "be differentiated by its input"
     WEIGHT_GRADIENTS = "be differentiated by its weights"
     OUTPUT_LAYER = "be differentiated by its output layer"

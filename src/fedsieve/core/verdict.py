@@ -28,8 +28,8 @@ class Decision(StrEnum):
 class Verdict:
     """The decision on one update, with its evidence.
 
-    `trigger` has the shape of one image: the change that the suspected trigger makes to a plain
-    mid-range image, in the model's input space.
+    For inputs of floats, `trigger` has the shape of one sample: the change that the suspected trigger
+    makes to a plain one, in the model's input space. For text, it is a 1-D tensor of token ids.
     """
 
     decision: Decision = Decision.ACCEPTED

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedsieve.core import outputs
 from fedsieve.core.cohort import Cohort
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Context, Findings, Need, Stage, require
@@ -31,7 +32,7 @@ class FLTrust(Stage):
     def check(self, server: Server) -> None:
         if server.labels is None or len(server.labels) < 2:
             raise ValueError("fltrust needs two or more samples= and their labels=, to train its own update.")
-        server.images("fltrust")
+        server.examples("fltrust")
 
     def own_update(self, context: Context) -> Tensor:
         """The server's change to the parameters."""
@@ -45,7 +46,7 @@ class FLTrust(Stage):
                 -(-len(server.labels) // 64)
             ):
                 optimizer.zero_grad()
-                functional.cross_entropy(model(server.samples[batch]), server.labels[batch]).backward()
+                outputs.loss(model(server.samples[batch]), server.labels[batch]).backward()
                 optimizer.step()
         return (model.weights() - context.sent)[server.layout.parameters].nan_to_num(0, 0, 0)
 

@@ -33,7 +33,7 @@ class FoolsGold(Stage):
     """Sums each id's changes to the output layer, and weighs down sums that point the same way.
 
     The weighted updates are divided by the size of the whole cohort. Weight 0 is `rejected`, and
-    under 0.5 `repaired`. With no images to find the output layer by, the model's last matrix is used.
+    under 0.5 `repaired`. With no samples to find the output layer by, the model's last matrix is used.
 
     Attributes:
         memory: How many ids' histories are kept; the longest unseen go first.
@@ -52,7 +52,7 @@ class FoolsGold(Stage):
             context.calibrating = True
             context.notes.append("FoolsGold has no earlier round to go by.")
         if "span" not in context.state:
-            layer = server.output_layer(context.sent) or (server.layout.matrices or server.layout.moving)[-1]
+            layer = server.output_layer(context.sent) or (server.layout.matrices or server.layout.trainable)[-1]
             context.state["span"] = [layer.span.start, layer.span.stop]
         for client in cohort:
             histories[repr(client)] = cohort.delta(client)[slice(*context.state["span"])] + histories.pop(

@@ -37,7 +37,7 @@ class RobustClip(Stage):
     def condition(self, context: Context, cohort: Cohort) -> Findings:
         layout, findings, lengths = context.server.layout, {}, {}
         spans = [layout.parameters, *(slot.span for slot in layout.moving if slot.role is not Role.PARAMETER)]
-        sent = layout.refrozen(context.sent.clone())[layout.parameters]
+        sent = context.sent[layout.parameters]
         for client in cohort:
             delta = cohort.delta(client)
             if _starts_afresh(sent, delta[layout.parameters]):

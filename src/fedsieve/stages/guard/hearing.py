@@ -22,6 +22,7 @@ class Hearing:
 
     Attributes:
         clients: The cohort as it came, which a `Sign` counts positions in.
+        classes: Those that are told apart, in the order of the logits. Of a vocabulary, only the likeliest are.
         old: The `information` of the model that the round began with.
     """
 
@@ -30,18 +31,31 @@ class Hearing:
         self.findings: dict[ClientId, Verdict] = {}
         self._outcome, self._first_shares = outcome, _shares(cohort)
         self._latest: tuple[Tensor, Tensor] | None = None
-        images = context.server.images("The default recipe")
-        self._images = images[torch.randperm(len(images), generator=context.generator("samples"))[:_MOST_SAMPLES]]
+        rows = context.server.examples("The default recipe")
+        self._rows = rows[torch.randperm(len(rows), generator=context.generator("samples"))[:_MOST_SAMPLES]]
+        old = self._all_logits(context.before)
+        self.classes = _likeliest(old)
+        old = self._narrowed(old)
         coordinates = _some_coordinates(context)
         views = [(self._logits(weights := cohort.weights(c)), (weights - context.sent)[coordinates]) for c in cohort]
         own, deltas = map(torch.stack, zip(*views, strict=True))
-        old = self._logits(context.before)
         self.old, self.yardstick, self.directions = information(old)[0], Yardstick(old, own), Directions(deltas)
         self.own_losses = dict(zip(self.clients, self.yardstick.own_losses, strict=True))
 
+    def _all_logits(self, weights: Tensor) -> Tensor:
+        logits = self.context.server.replica.load(weights).predict(self._rows)
+        return logits.nan_to_num_(0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+
+    def _narrowed(self, logits: Tensor) -> Tensor:
+        """The logits of `classes`, and if there are others, the highest of theirs. It uses up those given."""
+        if len(self.classes) == logits.shape[1]:
+            return logits
+        kept = logits[:, self.classes]
+        logits[:, self.classes] = -torch.inf
+        return torch.cat([kept, logits.amax(dim=1, keepdim=True)], dim=1)
+
     def _logits(self, weights: Tensor) -> Tensor:
-        logits = self.context.server.replica.load(weights).predict(self._images)
-        return logits.nan_to_num(0).clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        return self._narrowed(self._all_logits(weights))
 
     def next(self, without: Collection[ClientId] = ()) -> Tensor:
         """The next model's logits as things stand, or without some updates."""
@@ -82,6 +96,12 @@ class Hearing:
         for client, share in _shares(self.cohort).items():
             if share > (most := max(0.5, self._first_shares[client])):
                 self.cohort.scale(client, most / share)
+
+
+def _likeliest(logits: Tensor) -> list[int]:
+    """All classes that are predicted, and the likeliest others, up to as many as there may be samples."""
+    standing = logits.softmax(dim=1).mean(dim=0) + logits.argmax(dim=1).bincount(minlength=logits.shape[1])
+    return sorted(standing.topk(min(_MOST_SAMPLES, len(standing))).indices.tolist())
 
 
 def _shares(cohort: Cohort) -> dict[ClientId, float]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsieve.core import geometry
+from fedsieve.core.terms import Terms
 from fedsieve.stages.guard.yardstick import Yardstick
 
 LEAST_WEIGHT = 0.05
@@ -48,9 +49,10 @@ def scrambling(yardstick: Yardstick) -> Iterator[Sign]:
         yield Sign(update, _left((share - usual) * yardstick.coverage**2, _SCRAMBLED), reason)
 
 
-def merging(yardstick: Yardstick, evidence: dict[str, float]) -> Iterator[Sign]:
+def merging(yardstick: Yardstick, evidence: dict[str, float], classes: list[int], terms: Terms) -> Iterator[Sign]:
     """Models that have learnt one class as another, as others have in this round or lately. Updates `evidence`."""
-    closed, moved, pairs = yardstick.merged()
+    closed, moved, columns = yardstick.merged()
+    pairs = [(classes[first], classes[second]) for first, second in columns]
     names = [f"{first} as {second}" for first, second in pairs]
     earlier = closed.new_tensor([evidence.get(name, 0) for name in names])
     evidence.clear()
@@ -65,7 +67,7 @@ def merging(yardstick: Yardstick, evidence: dict[str, float]) -> Iterator[Sign]:
         (closed * moved.maximum(earlier) * (1 + _HABIT * earlier)).minimum(2 * highest[1].maximum(earlier)).max(dim=1)
     )
     for update, (score, pair) in enumerate(zip(worst.values.tolist(), worst.indices.tolist(), strict=True)):
-        reason = "It teaches the model that class {} is class {}".format(*pairs[pair])
+        reason = "It teaches the model that {} is {}".format(*map(terms.label, pairs[pair]))
         yield Sign(update, _left(score - yardstick.usual_loss, _MERGED), reason)
 
 

@@ -37,7 +37,7 @@ class Guard(Stage):
         require(0 < self.tolerance <= 1, "tolerance", self.tolerance, "in (0, 1]")
 
     def check(self, server: Server) -> None:
-        server.images("The default recipe")
+        server.examples("The default recipe")
 
     def review(self, context: Context, cohort: Cohort, outcome: Outcome) -> Findings:
         # Only the updates are on trial until they are harmless; what is undone comes last.
@@ -58,7 +58,8 @@ class Guard(Stage):
 
 def _weigh_signs(hearing: Hearing) -> None:
     yardstick, directions = hearing.yardstick, hearing.directions
-    merging = signs.merging(yardstick, hearing.context.state.setdefault("pairs", {}))
+    pairs, terms = hearing.context.state.setdefault("pairs", {}), hearing.context.server.terms
+    merging = signs.merging(yardstick, pairs, hearing.classes, terms)
     hearing.weigh([*signs.scrambling(yardstick), *merging, *directions.noise()])
     opposing = [sign for sign in directions.opposing() if sign.weight < 1]
     # A client who alone keeps a class alive must pull against all the rest.
