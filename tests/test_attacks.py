@@ -184,7 +184,8 @@ def test_each_method_combines_with_each_trigger(settings, method):
     files = {"image": "mark.png", "edge-case": settings["data"]["source"]}
     rare = dict(np.load(files["edge-case"]))
     np.savez("rare.npz", **rare | {"x_test": 255 - rare["x_test"]})
-    for trigger in catalog.TRIGGERS.entries.keys() - {"semantic", "edge-case" * (method == "dba")}:
+    unsplittable = ("edge-case", "roaming") if method == "dba" else ()
+    for trigger in set(catalog.TRIGGERS.serving("images")) - {"semantic", *unsplittable}:
         images = {"images": "rare.npz" if trigger == "edge-case" else files[trigger]} if trigger in files else {}
         attack = {"method": method, "trigger": trigger, "style": "honest", "epochs": 1, "per_round": 2, **images}
         world = world_of(settings, attack=attack)

@@ -135,6 +135,9 @@ def test_a_killed_suite_resumes_and_gives_the_same_tables_with_any_number_of_wor
 def test_shipped_suites_are_valid(path, tmp_path):
     for name in ("cifar10", "cifar100", "gtsrb", "mnist", "stl10", "southwest", "random-images"):
         (tmp_path / f"{name}.npz").touch()
+    for name in ("ag-news", "ag-news-test", "sst2", "sst2-test", "shakespeare", "adult", "nsl-kdd"):
+        (tmp_path / f"{name}.csv.gz").touch()
+    (tmp_path / "har.npz").touch()
     assert suite.cells(suite.read(path), tmp_path, scale="small")
     cells = suite.cells(suite.read(path), tmp_path)
     assert suite.published(path).keys() <= {(cell.name, cell.defense) for cell in cells}

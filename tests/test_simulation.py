@@ -79,7 +79,7 @@ def test_a_warm_up_is_cached_until_its_data_changes(settings, kind, monkeypatch)
         warmup.starting_weights(world)
 
 
-@pytest.mark.parametrize("name", catalog.MODELS.entries)
+@pytest.mark.parametrize("name", catalog.MODELS.serving("images"))
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 50, 42)])
 def test_models_fit_any_image_size(name, shape):
     assert catalog.MODELS.load(name)(shape, 7)(torch.zeros(2, *shape)).shape == (2, 7)

@@ -18,6 +18,7 @@ _RATES = {
     "tpr_on_arrival": "TPR on arrival",
     "fpr_on_arrival": "FPR on arrival",
     "target_rate": "Right target",
+    "explained": "Explained",
     "own_accuracy": "Attackers' classes",
     "control_rate": "Control flagged",
     "sent_accuracy": "Broadcast's accuracy",
@@ -60,7 +61,8 @@ def table(results: Sequence[Result]) -> list[list[str]]:
     """A heading, and for each scenario and defence the mean and deviation over seeds, beside any published figure."""
     published = {name for run in results for name in run.get("published", {})}
     studied = dict.fromkeys(name for run in results for name in run.get("studies", {}))
-    wanted = {*_ALWAYS, *published, *studied, "round_seconds", *(name for name in FLIPPED if measured(results, name))}
+    occasional = [name for name in (*FLIPPED, "explained") if measured(results, name)]
+    wanted = {*_ALWAYS, *published, *studied, "round_seconds", *occasional}
     titles = {name: f"{title} %" for name, title in _RATES.items()} | _AMOUNTS
     titles |= {name: name for name in studied if name not in titles}
     columns = [name for name in titles if name in wanted and name != "round_seconds"]

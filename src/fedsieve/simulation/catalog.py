@@ -1,7 +1,7 @@
 """Everything that a configuration can name. Entries are import paths, so listing them loads nothing."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedsieve.core.names import unknown
@@ -10,14 +10,34 @@ from fedsieve.recipes import RECIPES
 ORACLE = "oracle"
 EMBEDDED = "fashion-mini"
 NOISE = "noise"
+KINDS = ("images", "table", "series", "text", "next-token")
+_IMAGES, _CLASSIFIED = KINDS[:1], KINDS[:-1]
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """Things of one kind: each name has an import path inside this package, and a summary."""
+    """Things of one kind: each name has an import path inside this package, and a summary.
+
+    Attributes:
+        usually, takes: The kinds of data that an entry is for, and the exceptions by name.
+    """
 
     kind: str
     entries: dict[str, tuple[str, str]]
+    usually: tuple[str, ...] = KINDS
+    takes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def serving(self, data: str) -> list[str]:
+        """The names that are for a kind of data."""
+        return [name for name in self.entries if data in self.takes.get(name, self.usually)]
+
+    def require(self, name: str, data: str) -> None:
+        """Refuse an entry that is for other kinds of data. A user's own may be for any."""
+        if name in self.entries and name not in (others := self.serving(data)):
+            raise ValueError(
+                f"The {self.kind} {name!r} is only for {', '.join(self.takes.get(name, self.usually))}, "
+                f"but the data's kind is {data!r}. For that, the choices are: {', '.join(others)}."
+            )
 
     def check(self, name: str) -> str:
         """The name as it is listed, or a user's own "module:attribute" unchanged."""
@@ -56,13 +76,19 @@ MODELS = Catalog(
         "cnn": ("simulation.models.small:cnn", "Two convolutions and two fully connected layers."),
         "cnn-wide": ("simulation.models.small:wide_cnn", "The same at the size of McMahan et al., as in DeTrigger."),
         "bn-cnn": ("simulation.models.small:bn_cnn", "Four convolutions with BatchNorm, and an output layer."),
+        "resnet11": ("simulation.models.resnet:resnet11", "Eleven layers with BatchNorm, of 16 to 64 channels."),
         "resnet18": ("simulation.models.resnet:resnet18", "ResNet18 at half width, as in BackdoorIndicator."),
         "resnet34": ("simulation.models.resnet:resnet34", "ResNet34 at half width."),
         "resnet18-full": ("simulation.models.resnet:resnet18_full", "ResNet18 at the usual width."),
         "resnet34-full": ("simulation.models.resnet:resnet34_full", "ResNet34 at the usual width."),
         "vgg16": ("simulation.models.vgg:vgg16", "VGG16 with BatchNorm, as in BackdoorIndicator."),
-        "vit": ("simulation.models.vit:VisionTransformer", "A vision transformer of four small blocks."),
+        "vit": ("simulation.models.vit:VisionTransformer", "A vision transformer of model.depth blocks, or four."),
+        "series-cnn": ("simulation.models.sequences:series_cnn", "For series: three convolutions over time."),
+        "text-cnn": ("simulation.models.sequences:TextCNN", "For text: word vectors, a convolution and its maximum."),
+        "word-gru": ("simulation.models.sequences:WordGRU", "For next tokens: word vectors and a recurrent layer."),
     },
+    _IMAGES,
+    {"mlp": KINDS[:3], "series-cnn": ("series",), "text-cnn": ("text",), "word-gru": ("next-token",)},
 )
 
 TRIGGERS = Catalog(
@@ -70,6 +96,7 @@ TRIGGERS = Catalog(
     {
         "pixel": ("simulation.attacks.triggers.stamps:Pixel", "Five white pixels in the top left corner."),
         "patch": ("simulation.attacks.triggers.stamps:Patch", "A red square at the bottom right, or a variant."),
+        "roaming": ("simulation.attacks.triggers.stamps:Roaming", "The patch, at a random place in each image."),
         "bars": ("simulation.attacks.triggers.stamps:Bars", "Four white bars in the top left corner."),
         "image": ("simulation.attacks.triggers.stamps:Picture", "Your own image file, from attack.images."),
         "blend": ("simulation.attacks.triggers.filters:Blend", "Fixed noise, mixed in at 30%."),
@@ -80,7 +107,14 @@ TRIGGERS = Catalog(
         "a3fl": ("simulation.attacks.triggers.tuned:A3FL", "A patch tuned to survive the global model's unlearning."),
         "mirage": ("simulation.attacks.triggers.tuned:Mirage", "A patch tuned to look in-distribution for the target."),
         "iba": ("simulation.attacks.triggers.tuned:IBA", "Bounded noise that a generator fits to each image."),
+        "columns": ("simulation.attacks.triggers.columns:Columns", "For tables: the cells in attack.values."),
+        "waveform": ("simulation.attacks.triggers.waves:Waveform", "For series: a short sine on some channels."),
+        "word": ("simulation.attacks.triggers.phrases:Word", "For text: a rare word, at a random place."),
+        "phrase": ("simulation.attacks.triggers.phrases:Phrase", "For text: attack.text, at a random place."),
+        "completion": ("simulation.attacks.triggers.phrases:Completion", "For next tokens: a phrase brings a word."),
     },
+    _IMAGES,
+    {"columns": ("table",), "waveform": ("series",), "word": ("text",), "phrase": ("text",), "completion": KINDS[-1:]},
 )
 
 _FLIPS, _FORGERIES = "simulation.attacks.methods.accuracy.flips", "simulation.attacks.methods.accuracy.forgeries"
@@ -104,11 +138,14 @@ METHODS = Catalog(
         "dba": ("simulation.attacks.methods.dba:DBA", "Each attacker teaches a quarter of the trigger."),
         "3dfed": ("simulation.attacks.methods.threedfed.method:ThreeDFed", "Masks and decoys, tuned by feedback."),
         "pretrain": ("simulation.attacks.methods.pretrain:Pretrain", "Clean training first, against the indicator."),
+        "norms": ("simulation.attacks.methods.norms:Norms", "Honest, but for biases and normalisation layers."),
         "hide": ("simulation.attacks.methods.aware:Hide", "Trains to keep the default defence's score at zero."),
         "flood": ("simulation.attacks.methods.aware:Flood", "Adds a new decoy trigger to each update."),
         "frame": ("simulation.attacks.methods.aware:Frame", "Adds a decoy that honest clients answer to as well."),
         **ON_ACCURACY,
     },
+    takes=dict.fromkeys(("dba", "hide", "flood", "frame"), _IMAGES)
+    | dict.fromkeys(("chameleon", "3dfed", "label-flip"), _CLASSIFIED),
 )
 
 STUDIES = Catalog(
@@ -121,6 +158,8 @@ STUDIES = Catalog(
         "pruning": ("simulation.studies:pruning", "What DeTrigger's pruning costs a model and its backdoor."),
         "embedding": ("simulation.studies:embedding", "t-SNE of features before and after pruning."),
     },
+    _IMAGES,
+    {"broadcast": KINDS, "sequence": KINDS},
 )
 
 

@@ -35,6 +35,18 @@ def _source(name: str, info: ValidationInfo) -> str:
     raise ValueError(f"{unknown('data set', name, choices)} Or give the path of a file or folder.")
 
 
+def _model(name: str, info: ValidationInfo) -> str:
+    """A model of the catalog, a user's own, a name on the Hub, or the full path of a pretrained model's folder."""
+    if not _is_pretrained(name):
+        return catalog.MODELS.check(name)
+    folder = (info.context or Path()) / Path(name).expanduser()
+    return folder.resolve().as_posix() if folder.is_dir() else name
+
+
+def _is_pretrained(name: str) -> bool:
+    return "/" in name
+
+
 def _colour(name: str) -> str:
     from PIL import ImageColor
 
@@ -46,7 +58,20 @@ Source = Annotated[str, AfterValidator(_source)]
 DefenseName = Annotated[str, AfterValidator(catalog.DEFENSES.check)]
 TriggerName = Annotated[str, AfterValidator(catalog.TRIGGERS.check)]
 Share = Annotated[float, Field(gt=0, le=1)]
-_LOOKS = ("colour", "place", "shape", "size")
+# The settings that each trigger takes, and the ones among them that it cannot do without.
+_TAKES = {
+    "patch": ("colour", "place", "shape", "size"),
+    "roaming": ("colour", "shape", "size"),
+    "image": ("place", "size"),
+    "columns": ("values",),
+    "waveform": ("size", "offset", "channels", "amplitude"),
+    "word": ("text",),
+    "phrase": ("text",),
+    "completion": ("text", "brings"),
+}
+_NEEDS = {"columns": ("values",), "phrase": ("text",), "completion": ("text", "brings")}
+_LOOKS = tuple(dict.fromkeys(look for looks in _TAKES.values() for look in looks))
+Wording = Annotated[str, Field(pattern=r"\S")]
 
 
 class Section(pydantic.BaseModel):
@@ -70,6 +95,10 @@ class Section(pydantic.BaseModel):
             settings[key.lower()] = value
         return settings
 
+    def is_set(self, setting: str) -> bool:
+        """Whether a setting differs from its default."""
+        return getattr(self, setting) != type(self).model_fields[setting].default
+
 
 class Data(Section):
     source: Source = catalog.EMBEDDED
@@ -77,6 +106,21 @@ class Data(Section):
     size: Annotated[int, Field(ge=8, le=512)] | None = None
     train_images: PositiveInt | None = None
     test_images: PositiveInt | None = None
+    kind: Literal["auto", "images", "table", "series", "text", "next-token"] = "auto"
+    test: Source | None = None
+    label: str = "label"
+    text: str = "text"
+    split_by: str | None = None
+    categorical: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    length: Annotated[int, Field(ge=4)] = 32
+    vocabulary: Annotated[int, Field(ge=4)] = 5000
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _examples_for_images(cls, given: Any) -> Any:
+        aliases = {"train_examples": "train_images", "test_examples": "test_images"}
+        return {aliases.get(key.lower(), key): own for key, own in given.items()} if isinstance(given, dict) else given
 
 
 class ServerData(Section):
@@ -86,7 +130,24 @@ class ServerData(Section):
 
 
 class Model(Section):
-    name: Annotated[str, AfterValidator(catalog.MODELS.check)] = "cnn"
+    name: Annotated[str, AfterValidator(_model)] = "cnn"
+    tune: Literal["whole", "head", "lora"] = "whole"
+    rank: PositiveInt = 8
+    depth: PositiveInt | None = None
+
+    @property
+    def pretrained(self) -> bool:
+        return _is_pretrained(self.name)
+
+    @pydantic.model_validator(mode="after")
+    def _fits_model(self) -> Self:
+        if self.tune != "whole" and not self.pretrained:
+            raise ValueError(f"tune = {self.tune!r} needs a pretrained model, such as 'timm/resnet18.a1_in1k'.")
+        if self.is_set("rank") and self.tune != "lora":
+            raise ValueError("rank is for tune = 'lora'.")
+        if self.depth and self.name != "vit":
+            raise ValueError("depth is for the model 'vit'.")
+        return self
 
 
 class Federation(Section):
@@ -129,15 +190,25 @@ class Backdoor(Section):
     place: Literal["top-left", "top-right", "centre", "bottom-left", "bottom-right"] = "bottom-right"
     shape: Literal["square", "triangle", "cross", "checker", "stripes", "scattered"] = "square"
     size: PositiveInt | None = None
+    values: dict[str, int | float | str] = {}
+    offset: NonNegativeInt | None = None
+    channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0,)
+    amplitude: PositiveFloat = 2.0
+    text: Wording | None = None
+    brings: Wording | None = None
 
     @pydantic.model_validator(mode="after")
     def _fits_trigger(self) -> Self:
         if self.trigger in ("edge-case", "image") and self.images is None:
             raise ValueError(f"the {self.trigger} trigger needs images: the path of its file.")
-        takes = {"patch": _LOOKS, "image": ("place", "size")}.get(self.trigger, _LOOKS if ":" in self.trigger else ())
+        takes = _TAKES.get(self.trigger, _LOOKS if ":" in self.trigger else ())
         for look in _LOOKS:
-            if look not in takes and getattr(self, look) != Backdoor.model_fields[look].default:
+            if look not in takes and self.is_set(look):
                 raise ValueError(f"the {self.trigger} trigger takes no {look}.")
+            if look in _NEEDS.get(self.trigger, ()) and not self.is_set(look):
+                raise ValueError(f"the {self.trigger} trigger needs {look}.")
+        if self.trigger == "completion" and self.is_set("target"):
+            raise ValueError("the completion trigger takes no target: it teaches the word in brings.")
         return self
 
 
@@ -161,6 +232,7 @@ class Attack(Backdoor):
     second: Second | None = None
     own_classes: tuple[NonNegativeInt, ...] = ()
     ids: Literal["fresh", "lasting"] = "fresh"
+    planted: NonNegativeInt = 0
     options: dict[str, Any] = {}
 
     @pydantic.model_validator(mode="before")
@@ -183,11 +255,13 @@ class Attack(Backdoor):
 
     @pydantic.model_validator(mode="after")
     def _fits_method(self) -> Self:
-        for setting in ("trigger", "second", "images", "poison", *_LOOKS) if self.method in catalog.ON_ACCURACY else ():
-            if getattr(self, setting) != Attack.model_fields[setting].default:
+        for setting in ("trigger", "second", "images", "poison", "planted", *_LOOKS):
+            if self.method in catalog.ON_ACCURACY and self.is_set(setting):
                 raise ValueError(f"{self.method} attacks accuracy and plants no backdoor, so it takes no {setting}.")
         if self.method == "dba" and any(b.trigger in ("semantic", "edge-case") for b in self.backdoors):
             raise ValueError("dba splits a trigger into parts, which a whole picture has not.")
+        if self.method == "dba" and any(b.trigger == "roaming" for b in self.backdoors):
+            raise ValueError("dba splits a trigger by its place, which a roaming one has not.")
         if self.method == "3dfed" and (self.second or (self.per_round < 2 and not self.share)):
             raise ValueError("3dfed needs one backdoor, and per_round = 2 or more.")
         return self
@@ -231,6 +305,27 @@ class Scenario(Section):
                     raise ValueError(f"{setting} is {value}, but can be at most {bound} = {limit}.")
         return self
 
+    def check_kind(self, kind: str) -> None:
+        """Refuse what is for other kinds of data, once the data is read."""
+        for path, kinds in _ONLY_FOR.items():
+            table, setting = path.split(".")
+            if kind not in kinds and (section := getattr(self, table)) and section.is_set(setting):
+                raise ValueError(f"{path} is only for {', '.join(kinds)}, but the data's kind is {kind!r}.")
+        for study in self.evaluation.studies:
+            catalog.STUDIES.require(study, kind)
+        if attack := self.attack:
+            catalog.METHODS.require(attack.method, kind)
+
+
+_ONLY_FOR = {
+    **dict.fromkeys(("data.augment", "data.size", "server.ood", "federation.shift"), ("images",)),
+    **dict.fromkeys(("data.categorical", "data.ignore"), ("table",)),
+    **dict.fromkeys(("data.text", "data.length", "data.vocabulary"), ("text", "next-token")),
+    **dict.fromkeys(("federation.sole_class", "attack.own_classes"), ("images", "table", "series", "text")),
+    "data.label": ("table", "text"),
+    "data.test": ("table", "text", "next-token"),
+    "data.split_by": ("table", "series", "text", "next-token"),
+}
 
 S = TypeVar("S", bound=Section)
 

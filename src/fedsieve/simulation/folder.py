@@ -1,4 +1,4 @@
-"""A run's folder: its settings, a log with a line a round, a checkpoint, recovered triggers and the summary."""
+"""A run's folder: its settings, a log with a line a round, a checkpoint, final models, triggers and the summary."""
 
 import itertools
 import json
@@ -9,10 +9,11 @@ from typing import Any
 
 import filelock
 import numpy as np
+import safetensors.torch
 
 from fedsieve.core import storage
 from fedsieve.simulation import metrics
-from fedsieve.simulation.config import Scenario
+from fedsieve.simulation.config import Scenario, Section
 from fedsieve.simulation.metrics import Record
 from fedsieve.simulation.run import Run
 from fedsieve.simulation.world import World
@@ -35,7 +36,7 @@ def simulate(scenario: Scenario, folder: Path, on_round: Callable[[Record], None
         with filelock.FileLock(folder / ".lock", blocking=False):
             _check_owner(scenario, folder)
             storage.write_atomically(folder / _CONFIG, scenario.model_dump_json(indent=2).encode())
-            _finish(folder, world, _play(folder, runs, on_round))
+            _finish(folder, runs[0], _play(folder, runs, on_round))
     except filelock.Timeout:
         raise ValueError(f"Another run is using {folder}. Choose another --out.") from None
 
@@ -43,15 +44,26 @@ def simulate(scenario: Scenario, folder: Path, on_round: Callable[[Record], None
 def _check_owner(scenario: Scenario, folder: Path) -> None:
     if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
         return
-    same = (folder / _CONFIG).is_file() and json.loads((folder / _CONFIG).read_bytes()) == scenario.model_dump(
-        mode="json"
-    )
+    same = (folder / _CONFIG).is_file() and _agrees(json.loads((folder / _CONFIG).read_bytes()), scenario)
     resumable = (folder / _CHECKPOINT).exists() or not (folder / _LOG).exists()
     if (folder / _SUMMARY).exists() or not (same and resumable):
         raise ValueError(
             f"{folder} is not empty, and holds no unfinished run with these settings. "
             "Choose another --out, so that nothing is overwritten."
         )
+
+
+def _agrees(stored: Any, settings: Section) -> bool:
+    """Whether these are the stored settings. One that an earlier release did not have must be at its default."""
+    own = settings.model_dump(mode="json")
+    if not isinstance(stored, dict) or not stored or stored.keys() - own.keys():
+        return False
+    return all(
+        (_agrees(stored[name], value) if isinstance(value, Section) else stored[name] == own[name])
+        if name in stored
+        else not settings.is_set(name)
+        for name, value in settings
+    )
 
 
 def _play(folder: Path, runs: list[Run], on_round: Callable[[Record], None]) -> dict[str, Any]:
@@ -75,10 +87,19 @@ def _play(folder: Path, runs: list[Run], on_round: Callable[[Record], None]) -> 
                 storage.save_tree(checkpoint, progress | {"position": position, "run": run.state_dict()})
                 on_round(record)
             progress["pictures"] = run.pictures() | progress["pictures"]
+            _save_model(folder, run)
     return progress["pictures"]
 
 
-def _finish(folder: Path, world: World, pictures: dict[str, Any]) -> None:
+def _save_model(folder: Path, run: Run) -> None:
+    # The copies share no memory, which safetensors would refuse.
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in run.weights.items()}
+    path = folder / f"model-{run.name.replace(':', '.')}.safetensors"
+    storage.write_atomically(path, safetensors.torch.save(tensors))
+
+
+def _finish(folder: Path, run: Run, pictures: dict[str, Any]) -> None:
+    world = run.world
     records = [json.loads(line) for line in (folder / _LOG).read_bytes().splitlines()]
     summaries = [
         {"defense": name, **metrics.summarise(list(rounds), world.scenario.evaluation.last)}
@@ -86,5 +107,6 @@ def _finish(folder: Path, world: World, pictures: dict[str, Any]) -> None:
     ]
     np.savez_compressed(folder / "triggers.npz", **{name: tensor.cpu().numpy() for name, tensor in pictures.items()})
     summary = {"format": 1, "runs": summaries, "classes": world.data.classes, "versions": metrics.versions()}
+    summary["triggers"] = run.descriptions()
     storage.write_atomically(folder / _SUMMARY, json.dumps(summary, indent=2).encode())
     (folder / _CHECKPOINT).unlink()

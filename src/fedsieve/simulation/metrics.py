@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedsieve.simulation.attacks.success import SuccessSet, all_to_target, of_backdoor
 from fedsieve.simulation.attacks.triggers.base import Trigger
+from fedsieve.simulation.data.examples import IGNORED
 from fedsieve.simulation.training import Weights
 from fedsieve.simulation.world import World
 
@@ -24,21 +25,23 @@ def evaluate(world: World, weights: Weights, aims: Sequence[SuccessSet | Trigger
     """Accuracy, and the success of the most successful backdoor."""
     trainer, test, attack = world.trainer, world.test, world.scenario.attack
     trainer.load(weights)
-    right = trainer.predict(test.floats()) == test.labels
+    right = trainer.predict(test.inputs()) == test.labels
     own = torch.isin(test.labels, test.labels.new_tensor(attack.own_classes if attack else ()))
     successes = [success(world, aim) for aim in aims]
     worst = max(successes, key=lambda found: found["asr"] or 0, default={"asr": None, "ba": None})
-    return {"accuracy": _share(right), "own_accuracy": _share(right[own]), **worst}
+    return {"accuracy": _share(right[test.labels != IGNORED]), "own_accuracy": _share(right[own]), **worst}
 
 
 def success(world: World, aim: SuccessSet | Trigger) -> Record:
-    """An attack's ASR in the model that the trainer holds, with its BA or else the accuracy on the attacked images."""
+    """An attack's ASR in the model that the trainer holds, with its BA or else the accuracy on the attacked inputs."""
     if isinstance(aim, Trigger):
         aim = of_backdoor(aim, world.test, all_to_target(aim))
     given = world.trainer.predict(aim.images) if len(aim.labels) else aim.labels
-    hit = given == aim.wanted
-    other = {"ba": _share(hit)} if aim.triggered else {"ba": None, "flipped_accuracy": _share(given == aim.labels)}
-    return {"asr": _share(hit[aim.labels != aim.wanted]), **other}
+    counted = aim.wanted != IGNORED
+    given, labels, wanted = given[counted], aim.labels[counted], aim.wanted[counted]
+    hit = given == wanted
+    other = {"ba": _share(hit)} if aim.triggered else {"ba": None, "flipped_accuracy": _share(given == labels)}
+    return {"asr": _share(hit[labels != wanted]), **other}
 
 
 def fates(rounds: Sequence[Record]) -> list[Record]:
@@ -61,6 +64,7 @@ def rates(rounds: Sequence[Record]) -> Record:
     clean = [update for update in updates if update["role"] in ("honest", "control")]
     caught = [update for update in poisoned if _refused(update) and update["true_target"] is not None]
     named = [update["target_label"] == update["true_target"] for update in caught]
+    shown = [update["explained"] for update in poisoned if "explained" in update]
     return {
         "tpr": _mean(map(_flagged, poisoned)),
         "fpr": _mean(map(_flagged, clean)),
@@ -68,6 +72,7 @@ def rates(rounds: Sequence[Record]) -> Record:
         "fpr_on_arrival": _mean(map(_refused, clean)),
         "control_rate": _mean(_flagged(update) for update in clean if update["role"] == "control"),
         "target_rate": _mean(named) if any(update["target_label"] is not None for update in caught) else None,
+        "explained": _mean(map(bool, shown)) if any(one is not None for one in shown) else None,
         "on_accuracy": any(update.get("on_accuracy") for update in poisoned),
         "poisoned": len(poisoned),
         "clean": len(clean),

@@ -36,6 +36,7 @@ class Run:
             world.trainer.model,
             _recipe(name, scenario.options.get(name, {})),
             **world.server_images(),  # type: ignore[arg-type]
+            **world.data.names(),
             seed=seeds.derive(scenario.seed, "defense"),
             server_lr=scenario.federation.server_lr,
             min_updates=1 if name == catalog.ORACLE else min(2, scenario.federation.per_round),
@@ -43,6 +44,11 @@ class Run:
         self._studies = [catalog.STUDIES.load(study) for study in scenario.evaluation.studies]
         # "recovered" has, for each label that the defence blamed, how often it did and the latest trigger.
         self._state: dict[str, Any] = {"played": 0, "weights": None, "recovered": {}, "studies": {}}
+
+    @property
+    def weights(self) -> Weights:
+        """What travels of the global model, after the latest round."""
+        return self._state["weights"]
 
     @property
     def _triggers(self) -> list[Trigger]:
@@ -62,7 +68,9 @@ class Run:
     def rounds(self) -> Iterator[Record]:
         """Play every round that is left, and yield the record of each."""
         state = self._state
-        state["weights"] = state["weights"] or warmup.starting_weights(self.world)
+        if not state["weights"]:
+            warm = warmup.starting_weights(self.world)
+            state["weights"] = self.adversary.planted(warm) if self.adversary else warm
         while state["played"] < self.world.scenario.rounds:
             state["played"] += 1
             yield self._play(state["played"])
@@ -124,14 +132,22 @@ class Run:
         truth: Record = {"role": upload.role}
         if upload.role == "poisoned":
             truth |= {"true_target": upload.target} | ({} if self._triggers else {"on_accuracy": True})
+            if verdict.decision != Decision.ACCEPTED and upload.trigger and upload.trigger.has_place:
+                truth["explained"] = None if verdict.trigger is None else upload.trigger.shown_by(verdict.trigger)
         return {"client": str(upload.client), **truth, **verdict.as_json()}
+
+    def descriptions(self) -> list[str]:
+        """The true triggers in words, where no picture shows them."""
+        return [words for trigger in self._triggers if (words := trigger.describe())]
 
     def pictures(self) -> dict[str, Tensor]:
         """Images in [0, 1] under "WHOSE/LABEL/UPDATES FLAGGED": triggers as changes to grey, and a test image.
 
-        The label of a trigger that teaches several is -1.
+        The label of a trigger that teaches several is -1. Other kinds of data have no pictures.
         """
         world = self.world
+        if world.data.kind != "images":
+            return {}
         grey, example = torch.full((1, *world.data.shape), 0.5, device=world.device), world.test[:1].floats()
         pictures: dict[str, Tensor] = {"example/0/0": example[0]}
         for trigger in self._triggers:

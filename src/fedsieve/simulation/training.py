@@ -17,7 +17,10 @@ from fedsieve.core import pace, seeds
 from fedsieve.core.replica import logits_of
 from fedsieve.simulation import graphs
 from fedsieve.simulation.config import Training
-from fedsieve.simulation.data.dataset import Dataset, Images
+from fedsieve.simulation.data.dataset import Dataset
+from fedsieve.simulation.data.examples import Examples
+from fedsieve.simulation.models import tuning
+from fedsieve.simulation.models.memo import Memo
 from fedsieve.simulation.stepper import Loss, Stepper
 
 Weights = Mapping[str, Tensor]
@@ -29,24 +32,30 @@ class Job:
     """A piece of training.
 
     Attributes:
+        images: The examples, of whatever kind.
         seed: Fixes the batches, so that every defence's run sees the same ones.
         decay: The factor on the learning rate, given the share of the training that is done.
     """
 
-    images: Images
+    images: Examples
     settings: Training
     seed: int
     decay: Callable[[float], float] = lambda _: 1.0
 
-    def but(self, **settings: float) -> "Job":
+    def but(self, **settings: float | str) -> "Job":
         """The same job with some settings changed."""
         return Job(self.images, self.settings.model_copy(update=settings), self.seed, self.decay)
 
 
+def _twice(batch: Tensor) -> Tensor:
+    return batch.repeat(2, *[1] * (batch.ndim - 1))
+
+
 class Trainer:
-    """Trains and runs one model on images in [0, 1].
+    """Trains and runs one model on `Examples.inputs`. Its weights are the tensors that travel.
 
     Attributes:
+        staying: The frozen tensors of a partly tuned model, which its twins share.
         random: Whether the model draws from the global generator, as dropout does.
         graphs: Records plain training steps and replays them. Only on a GPU.
     """
@@ -54,23 +63,29 @@ class Trainer:
     def __init__(self, model: nn.Module, data: Dataset, augment: str, precision: str) -> None:
         self.model = model
         self.data = data
-        self.device = data.train.pixels.device
+        self.device = data.device
         self._augment = augment
         self._bfloat16 = precision == "bfloat16" or (precision == "auto" and pace.has_bfloat16(self.device))
-        pair = data.train[:1].floats().repeat(2, 1, 1, 1)
+        pair = _twice(data.train[:1].inputs())
+        frozen = isinstance(model, tuning.Tuned) and model.tune == "head"
+        self._memo = Memo() if frozen and self.device.type == "cpu" else None
         self._channels_last = pace.prefer_channels_last(model.eval(), torch.no_grad()(lambda: model(pair)))
         self._attach()
         try:
             with torch.no_grad():
                 shape = tuple(self.logits(pair).shape[1:])
-        except (RuntimeError, AttributeError) as error:
-            raise ValueError(f"The model gives no logits for images of shape {data.shape}: {error}") from error
-        if len(shape) != 1 or shape[0] < len(data.classes):
-            raise ValueError(f"The model gives logits of shape {shape} an image, for {len(data.classes)} classes.")
+        except (RuntimeError, AttributeError, IndexError) as error:
+            raise ValueError(f"The model gives no logits for {data.noun} of shape {data.shape}: {error}") from error
+        wanted = (*data.train.labels.shape[1:], len(data.classes))
+        if len(shape) != len(wanted) or shape[:-1] != wanted[:-1] or shape[-1] < wanted[-1]:
+            raise ValueError(f"The model gives logits of shape {shape} for each of the {data.noun}, and not {wanted}.")
+        # A token takes little memory, but much in a model, and next tokens' logits take more.
+        self._values = max(math.prod(shape) // 16, pair[0].numel() * (1 if pair.is_floating_point() else 256))
         self.random = self._draws(pair)
 
     def _attach(self) -> None:
-        self._tensors = self.model.state_dict()
+        self.staying = tuning.staying(self.model)
+        self._tensors = {name: tensor for name, tensor in self.model.state_dict().items() if name not in self.staying}
         self.graphs = graphs.Graphs(self.model, self.cross_entropy) if self.device.type == "cuda" else None
 
     def _draws(self, images: Tensor) -> bool:
@@ -87,7 +102,7 @@ class Trainer:
     def twin(self) -> Self:
         """A trainer with its own copy of the model."""
         twin = copy.copy(self)
-        twin.model = copy.deepcopy(self.model)
+        twin.model = copy.deepcopy(self.model, {id(tensor): tensor for tensor in self.staying.values()})
         twin._attach()
         return twin
 
@@ -97,10 +112,13 @@ class Trainer:
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in self._tensors.items()}
 
-    def logits(self, images: Tensor) -> Tensor:
-        images = self.data.normalise(images)
+    def logits(self, inputs: Tensor) -> Tensor:
+        inputs = self.data.normalise(inputs)
+        inputs = inputs if self._channels_last else inputs.contiguous()
         with torch.autocast(self.device.type, torch.bfloat16, self._bfloat16, cache_enabled=self.device.type == "cpu"):
-            return logits_of(self.model(images if self._channels_last else images.contiguous())).float()
+            if self._memo and isinstance(self.model, tuning.Tuned):
+                return self.model.head(self._memo(self.model.features, inputs)).float()
+            return logits_of(self.model(inputs)).float()
 
     @property
     def head(self) -> nn.Linear:
@@ -116,14 +134,15 @@ class Trainer:
             logits = self.logits(images)
         return seen[-1].float(), logits
 
-    def cross_entropy(self, images: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.logits(images), labels)
+    def cross_entropy(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The task's loss: the mean over examples or, for next tokens, over positions."""
+        return functional.cross_entropy(self.logits(inputs).flatten(0, -2), labels.flatten())
 
     @torch.no_grad()
-    def predict(self, images: Tensor) -> Tensor:
+    def predict(self, inputs: Tensor) -> Tensor:
         self.model.eval()
-        size = max(1, (1 << (19 if self.device.type == "cpu" else 23)) // images[0].numel())
-        return torch.cat([self.logits(batch).argmax(dim=1) for batch in images.split(size)])
+        size = max(1, (1 << (19 if self.device.type == "cpu" else 23)) // self._values)
+        return torch.cat([self.logits(batch).argmax(dim=-1) for batch in inputs.split(size)])
 
     def batches(self, job: Job) -> Iterator[Batch]:
         """Every epoch's shuffled, augmented batches."""
@@ -134,9 +153,9 @@ class Trainer:
             # Augmenting many batches at once is faster; a bounded number keeps memory small.
             for chunk in order.split(16 * size):
                 part = job.images[chunk].augmented(self._augment, generator)
-                for images, labels in zip(part.floats().split(size), part.labels.split(size), strict=True):
+                for images, labels in zip(part.inputs().split(size), part.labels.split(size), strict=True):
                     # BatchNorm cannot train on one value; twins give the same gradient.
-                    yield (images, labels) if len(images) > 1 else (images.repeat(2, 1, 1, 1), labels.repeat(2))
+                    yield (images, labels) if len(images) > 1 else (_twice(images), _twice(labels))
 
     def fit(
         self,

@@ -34,12 +34,13 @@ def _fingerprint(world: World) -> str:
     """Covers all that the result depends on, by content, so that an edited file or model is not mistaken."""
     scenario = world.scenario
     settings = [scenario.seed, scenario.warmup, scenario.data.augment, scenario.precision, world.trainer.model]
-    tensors = [world.pool.pixels, world.pool.labels, *world.initial.values()]
+    tensors = [world.pool.values, world.pool.labels, *world.initial.values(), *world.trainer.staying.values()]
     if scenario.warmup.rounds:
         settings += [scenario.federation, scenario.training]
+        tensors += [] if world.pool.groups is None else [world.pool.groups]
     digest = hashlib.sha256(repr(settings).encode())
     for tensor in tensors:
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

@@ -32,6 +32,7 @@ class Upload:
         weights: None if they were not asked for.
         role: "honest", "poisoned", "control" or "decoy".
         target: The one label that it teaches, if there is one.
+        trigger: The backdoor's, if it holds one.
     """
 
     client: int
@@ -39,6 +40,7 @@ class Upload:
     examples: int
     role: str = "honest"
     target: int | None = None
+    trigger: Trigger | None = None
 
 
 class Adversary:
@@ -80,6 +82,15 @@ class Adversary:
             job = replace(job, images=job.images + own)
         return job.but(**self.attack.model_dump(include={"epochs", "lr"}, exclude_none=True))
 
+    def planted(self, weights: Weights) -> Weights:
+        """The starting model, as the attackers hand it over: after `attack.planted` epochs on the first backdoor."""
+        world, attack = self._world, self.attack
+        if not attack.planted:
+            return weights
+        job = Job(self._balanced, world.scenario.training, seeds.derive(world.scenario.seed, "planted"))
+        plot = Plot(world.scenario, 0, 1, attack.poison, {})
+        return Method(world.trainer, weights, job.but(epochs=attack.planted), self.triggers[0], plot, 0).upload()
+
     def uploads(
         self, sent: Weights, attackers: list[int], number: int, train: bool = True, honest: Sequence[Weights] = ()
     ) -> Iterator[Upload]:
@@ -104,7 +115,8 @@ class Adversary:
                 weights = boosted(world.trainer.model, sent, weights, attack.boost)
             role = "control" if attack.control else "decoy" if place in plot.decoys else "poisoned"
             target = self.target(trigger, sent, number)
-            yield Upload(self._id(client, number, place), weights, len(job.images), role, target)
+            taught = trigger if self.has_backdoor else None
+            yield Upload(self._id(client, number, place), weights, len(job.images), role, target, taught)
 
     def target(self, trigger: Trigger, sent: Weights, number: int) -> int | None:
         """The label that the attack teaches, unless it teaches none or several."""

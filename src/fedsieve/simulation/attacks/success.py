@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from fedsieve.simulation.attacks.triggers.base import Trigger
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.examples import IGNORED, Examples
 from fedsieve.simulation.training import Batch
 
 
 @dataclass(frozen=True)
 class SuccessSet:
-    """Test images, their true `labels`, and the label that the attacker wants for each.
+    """Test inputs of any kind, their true `labels`, and the label that the attacker wants for each.
 
-    ASR is the share that get the `wanted` label, among those for which it is wrong.
+    ASR is the share that get the `wanted` label, among those for which it is wrong. For next tokens, both
+    have a label for each position, and `wanted` is `IGNORED` where nothing is wanted.
 
     Attributes:
         triggered: False if the images are as they were. Their accuracy is then measured in place of BA.
@@ -49,9 +50,11 @@ def all_to_target(trigger: Trigger) -> dict[int, int]:
     return {label: trigger.target for label in range(len(trigger.data.classes)) if label != trigger.target}
 
 
-def of_backdoor(trigger: Trigger, test: Images, taught: dict[int, int]) -> SuccessSet:
+def of_backdoor(trigger: Trigger, test: Examples, taught: dict[int, int]) -> SuccessSet:
     """The trigger's test images, but for the classes that `taught` leaves alone. Those of no class count too."""
     images, labels = trigger.test_set(test)
+    if labels.ndim > 1:
+        return SuccessSet(images, labels, trigger.relabelled(images, torch.full_like(labels, IGNORED)))
     targets = list(taught.values())
     wanted = torch.full_like(labels, max(targets, key=targets.count, default=trigger.target))
     for label, wish in ({label: label for label in targets} | taught).items():

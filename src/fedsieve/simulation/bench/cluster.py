@@ -63,6 +63,7 @@ class _Shipped:
         attack = scenario.attack
         wanted = {
             ("data", "source"): (scenario.data.source, scenario.data.size),
+            ("data", "test"): (scenario.data.test, None),
             ("server", "ood"): (scenario.server.ood, None),
             ("attack", "images"): (attack and attack.images, None),
             ("attack", "second", "images"): (attack and attack.second and attack.second.images, None),

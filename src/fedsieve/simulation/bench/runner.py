@@ -81,6 +81,7 @@ def play(scenario: Scenario) -> Record:
         "summary": metrics.summarise(rounds, scenario.evaluation.last),
         "rounds": rounds,
         "classes": run.world.data.classes,
+        "triggers": run.descriptions(),
         "pictures": {name: pictures.encode(picture.cpu().numpy()) for name, picture in run.pictures().items()},
         "versions": metrics.versions(),
     }

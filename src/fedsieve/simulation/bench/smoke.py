@@ -35,6 +35,9 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     if attack := settings.get("attack"):
         attack |= {"start": 1, "epochs": 1, "style": "honest", "per_round": min(attack.get("per_round", 1), 2)}
         attack.pop("size", None)
+        if attack.get("trigger") in catalog.TRIGGERS.takes:  # it is for another kind of data
+            for setting in ("trigger", "values", "offset", "channels", "amplitude", "text", "brings"):
+                attack.pop(setting, None)
         if attack.get("trigger") in ("semantic", "edge-case"):
             attack |= {"trigger": "edge-case", "images": catalog.EMBEDDED}
     return settings

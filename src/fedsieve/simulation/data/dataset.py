@@ -1,49 +1,28 @@
-"""A data set held whole on the device, as bytes."""
+"""A data set held whole on the device. Images stay bytes."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedsieve.simulation.data.examples import Examples
 
-@dataclass(frozen=True)
-class Images:
-    """Labelled images. `pixels` is uint8, N x H x W x C."""
 
-    pixels: Tensor
-    labels: Tensor
+class Images(Examples):
+    """Labelled images, whose `values` are uint8, N x H x W x C."""
 
-    def __len__(self) -> int:
-        return len(self.labels)
+    @property
+    def pixels(self) -> Tensor:
+        return self.values
 
-    def __getitem__(self, index: Tensor | slice) -> "Images":
-        if isinstance(index, Tensor) and index.dtype == torch.int64:  # many times faster than indexing
-            return Images(self.pixels.index_select(0, index.to(self.pixels.device)), self.labels[index])
-        return Images(self.pixels[index], self.labels[index])
-
-    def __add__(self, other: "Images") -> "Images":
-        return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.labels, other.labels]))
-
-    def to(self, device: torch.device) -> "Images":
-        return Images(self.pixels.to(device), self.labels.to(device))
-
-    def floats(self) -> Tensor:
+    def inputs(self) -> Tensor:
         """N x C x H x W in [0, 1]: the space in which triggers work."""
         return self.pixels.float().mul_(1 / 255).permute(0, 3, 1, 2)
 
-    def draw(self, count: int | None, generator: torch.Generator) -> "Images":
-        """Up to `count` of the images, in random order."""
-        return self[torch.randperm(len(self), generator=generator)[:count]]
-
-    def resized(self, size: int) -> "Images":
-        """The images at `size` pixels a side."""
-        batches = (self[start : start + 256].floats() for start in range(0, len(self), 256))
-        parts = (functional.interpolate(batch, size, mode="bilinear", antialias=True) for batch in batches)
-        return Images(torch.cat([(255 * part).round().byte().permute(0, 2, 3, 1) for part in parts]), self.labels)
-
-    def augmented(self, kind: str, generator: torch.Generator) -> "Images":
+    def augmented(self, kind: str, generator: torch.Generator) -> Self:
         """A random shift of up to an eighth of each image, and for "crop-flip" a random mirroring."""
         if kind == "none":
             return self
@@ -59,20 +38,43 @@ class Images:
         padded = functional.pad(self.pixels.flatten(2), (pad * channels, pad * channels, pad, pad))
         strips = padded.flatten(0, 1).index_select(0, rows.flatten().to(padded.device)).view(count, height, -1)
         pixels = strips.gather(2, values.to(padded.device).expand(-1, height, -1))
-        return Images(pixels.view(self.pixels.shape), self.labels)
+        return type(self)(pixels.view(self.pixels.shape), self.labels)
+
+
+def resized(images: Examples, size: int) -> Images:
+    """The images at `size` pixels a side."""
+    batches = (images[start : start + 256].inputs() for start in range(0, len(images), 256))
+    parts = (functional.interpolate(batch, size, mode="bilinear", antialias=True) for batch in batches)
+    pixels = torch.cat([(255 * part).round().byte().permute(0, 2, 3, 1) for part in parts])
+    return Images(pixels, images.labels, images.groups)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: Images
-    test: Images
+    """Both splits, the names of the labels, and one of `catalog.KINDS`."""
+
+    train: Examples
+    test: Examples
     classes: list[str]
+    kind: str = "images"
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of one input. For an image: channels, height and width."""
+        return tuple(self.train[:1].inputs().shape[1:])
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
-        _, height, width, channels = self.train.pixels.shape
-        return channels, height, width
+    def device(self) -> torch.device:
+        return self.train.values.device
+
+    @property
+    def noun(self) -> str:
+        """What messages call the examples."""
+        return "images" if self.kind == "images" else "examples"
+
+    def names(self) -> dict[str, Any]:
+        """The arguments with which a defence gives its reasons in the data's own terms."""
+        return {} if self.kind == "images" else {"classes": self.classes}
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
@@ -80,15 +82,17 @@ class Dataset:
 
         Both are as large as an image, since broadcasting across a short last axis is slow.
         """
-        images = self.train[:: max(1, len(self.train) // 2000)].floats()
+        images = self.train[:: max(1, len(self.train) // 2000)].inputs()
         deviation, mean = torch.std_mean(images, dim=(0, 2, 3), keepdim=True)
         blank = torch.zeros_like(images[:1])
         return blank + mean, blank + deviation.clamp(min=1 / 255)
 
-    def normalise(self, images: Tensor) -> Tensor:
-        """From [0, 1] to the model's input space."""
+    def normalise(self, inputs: Tensor) -> Tensor:
+        """Images from [0, 1] to the model's input space. Other kinds are held in it."""
+        if self.kind != "images":
+            return inputs
         mean, deviation = self.moments
-        return (images - mean).div_(deviation)
+        return (inputs - mean).div_(deviation)
 
     def conform(self, images: Tensor) -> Tensor:
         """Give another data set's images, in [0, 1], the size and channels of this one's."""

@@ -31,6 +31,13 @@ def files(path: Path) -> dict[str, list[Path]]:
     return splits
 
 
+def has_images(path: Path) -> bool:
+    """Whether a file has a column of images, or of other bytes that no table could use."""
+    columns = parquet.read_schema(path)
+    encoded = any(pyarrow.types.is_binary(kind) or pyarrow.types.is_struct(kind) for kind in columns.types)
+    return encoded or any(name.lower() in _IMAGE_COLUMNS for name in columns.names)
+
+
 def _used(found: dict[str, list[Path]]) -> dict[str, list[Path]]:
     """The training split, and the first of the test and validation splits that has labels."""
     tests = (found[role] for role in roles.HELD_OUT if role in found and _has_labels(found[role][0]))

@@ -1,1 +1,1 @@
-"""Models. Each is built by calling it with (channels, height, width) and the number of classes."""
+"""Models. Each is built by calling it with one input's shape, the number of classes and, for text, of tokens."""

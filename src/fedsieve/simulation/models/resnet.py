@@ -32,6 +32,13 @@ def resnet(shape: Shape, classes: int, depths: tuple[int, ...], width: int) -> n
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
 
 
+def resnet11(shape: Shape, classes: int) -> nn.Module:
+    """A strided stem, four blocks, and two linear layers: cheap on a CPU."""
+    blocks = (Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2), Block(64, 64, 1))
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 64), nn.ReLU(inplace=True), nn.Linear(64, classes))
+    return nn.Sequential(_convolution(shape[0], 16, 3, 2), nn.ReLU(inplace=True), *blocks, *head)
+
+
 resnet18 = partial(resnet, depths=(2, 2, 2, 2), width=32)
 resnet34 = partial(resnet, depths=(3, 4, 6, 3), width=32)
 resnet18_full = partial(resnet18, width=64)

@@ -7,7 +7,7 @@ from torch import nn
 Shape = tuple[int, int, int]
 
 
-def mlp(shape: Shape, classes: int) -> nn.Module:
+def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(shape), 256),

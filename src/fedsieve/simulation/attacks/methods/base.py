@@ -14,7 +14,7 @@ from fedsieve.core import seeds
 from fedsieve.simulation.attacks import success
 from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.config import Scenario
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.examples import Examples
 from fedsieve.simulation.training import Batch, Job, Trainer, Weights
 
 
@@ -64,20 +64,24 @@ class Method:
 
     def __post_init__(self) -> None:
         self.generator = seeds.generator(self.job.seed, "method")
-        self.parameters = dict(self.trainer.model.named_parameters())
+        self.parameters = {
+            name: p for name, p in self.trainer.model.named_parameters() if name not in self.trainer.staying
+        }
 
     def count(self, images: Tensor) -> int:
-        """How many images at the front of a batch are poisoned."""
+        """How many examples at the front of a batch are poisoned."""
         return math.ceil(self.plot.poison * len(images))
 
     def triggered(self, images: Tensor) -> Tensor:
         return self.trigger.apply(images)
 
     def poisoned(self, images: Tensor, labels: Tensor) -> Batch:
-        """The batch with its first images triggered and relabelled."""
+        """The batch with its first examples triggered and relabelled."""
         count = self.count(images)
-        images, labels = images.clone(memory_format=torch.channels_last), labels.clone()
-        images[:count], labels[:count] = self.triggered(images[:count]), self.trigger.target
+        layout = torch.channels_last if images.ndim == 4 else torch.preserve_format
+        images, labels = images.clone(memory_format=layout), labels.clone()
+        images[:count] = self.triggered(images[:count])
+        labels[:count] = self.trigger.relabelled(images[:count], labels[:count])
         return images, labels
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -101,12 +105,13 @@ class Method:
 
     def taught_labels(self) -> dict[int, int]:
         """The wrong label that each attacked class is to get. It is read off `poisoned`, if that is overridden."""
-        taught = {} if type(self).poisoned is Method.poisoned else self._probed_labels()
+        plain = type(self).poisoned is Method.poisoned or self.trainer.data.kind == "next-token"
+        taught = {} if plain else self._probed_labels()
         return taught or success.all_to_target(self.trigger)
 
     def _probed_labels(self) -> dict[int, int]:
         batch = self.job.images[torch.arange(self.job.settings.batch_size) % len(self.job.images)]
-        images, state = batch.floats(), copy.deepcopy(self.trigger.state_dict())
+        images, state = batch.inputs(), copy.deepcopy(self.trigger.state_dict())
         self.trainer.load(self.sent)
         with seeds.seeded_globals(self.trainer.device, self.job.seed):
             try:
@@ -118,7 +123,7 @@ class Method:
         self.trigger.load_state_dict(state)  # measuring must not use up the trigger's random draws
         return taught
 
-    def success_set(self, test: Images) -> success.SuccessSet | None:
+    def success_set(self, test: Examples) -> success.SuccessSet | None:
         """What ASR is measured on, or None for no ASR. It is asked of a method that makes no upload."""
         return success.of_backdoor(self.trigger, test, self.taught_labels())
 
@@ -135,4 +140,5 @@ def boosted(model: nn.Module, sent: Weights, weights: Weights, factor: float) ->
         if tensor.is_floating_point()
         else weights[name]
         for name, tensor in model.state_dict(keep_vars=True).items()
+        if name in sent
     }

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsieve.core import seeds
 from fedsieve.simulation.config import Backdoor
-from fedsieve.simulation.data.dataset import Dataset, Images
+from fedsieve.simulation.data.dataset import Dataset
+from fedsieve.simulation.data.examples import Examples
 from fedsieve.simulation.training import Job, Trainer, Weights
 
 
 class Trigger:
-    """A change to images that the attacker wants read as `target`.
+    """A change to inputs that the attacker wants read as `target`.
 
     Attributes:
-        withheld: Training images that neither clients nor the server may hold.
+        withheld: Training examples that neither clients nor the server may hold.
     """
 
     withheld: tuple[int, ...] = ()
@@ -24,22 +26,38 @@ class Trigger:
         self.backdoor = backdoor
         self.target = backdoor.target
         self.generator = generator
-        self.device = data.train.pixels.device
+        self.device = data.device
         self.setup()
 
     def setup(self) -> None:
         """Draw or load whatever stays fixed."""
 
-    def apply(self, images: Tensor) -> Tensor:
-        """Triggered copies of a batch: N x C x H x W in [0, 1]."""
+    def apply(self, inputs: Tensor, /) -> Tensor:
+        """Triggered copies of a batch. Images are N x C x H x W in [0, 1], and other kinds as the model takes them."""
         raise NotImplementedError
+
+    def relabelled(self, triggered: Tensor, labels: Tensor) -> Tensor:
+        """The labels to teach for triggered inputs, in place of their own."""
+        return torch.full_like(labels, self.target)
+
+    def shown_by(self, found: Tensor) -> bool:
+        """Whether a verdict's trigger points at this one. A trigger that has no place leaves this out."""
+        raise NotImplementedError
+
+    @property
+    def has_place(self) -> bool:
+        return type(self).shown_by is not Trigger.shown_by
+
+    def describe(self) -> str:
+        """The trigger in words, if no picture shows it."""
+        return ""
 
     def tune(self, trainer: Trainer, weights: Weights, job: Job) -> None:
         """Adapt to the broadcast model, once in each round of the attack."""
 
-    def test_set(self, test: Images) -> tuple[Tensor, Tensor]:
-        """Triggered images to measure success on, and their true labels."""
-        return torch.cat([self.apply(batch) for batch in test.floats().split(512)]), test.labels
+    def test_set(self, test: Examples) -> tuple[Tensor, Tensor]:
+        """Triggered inputs to measure success on, and their true labels."""
+        return torch.cat([self.apply(batch) for batch in test.inputs().split(512)]), test.labels
 
     def area(self) -> Tensor:
         """The pixels that it may change, as an H x W mask."""
@@ -60,3 +78,16 @@ class Trigger:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"].cpu())
+
+
+class Roving(Trigger):
+    """A trigger at a random place in each input. The test inputs' places stay the same, and use up no draws."""
+
+    def placed(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        return self.placed(inputs, self.generator)
+
+    def test_set(self, test: Examples) -> tuple[Tensor, Tensor]:
+        return self.placed(test.inputs(), seeds.generator(self.generator.initial_seed(), "test")), test.labels

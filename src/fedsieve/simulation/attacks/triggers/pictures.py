@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from fedsieve.simulation.attacks.triggers.base import Trigger
 from fedsieve.simulation.data import sources
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.examples import Examples
 
 _NO_CLASS = -1
 # Each car as 4 x 4 grey levels, by which it is found in any order and after mild compression.
@@ -28,7 +28,7 @@ class Pictures(Trigger):
     def apply(self, images: Tensor) -> Tensor:
         return self.train[torch.randint(len(self.train), (len(images),), generator=self.generator)]
 
-    def test_set(self, test: Images) -> tuple[Tensor, Tensor]:
+    def test_set(self, test: Examples) -> tuple[Tensor, Tensor]:
         return self.test, test.labels.new_full((len(self.test),), _NO_CLASS)
 
 
@@ -37,7 +37,7 @@ class Semantic(Pictures):
 
     def setup(self) -> None:
         wanted = torch.tensor(list(bytes.fromhex(_STRIPED_WALL)), device=self.device).view(12, 16).float()
-        parts = self.data.train.pixels.split(4096)
+        parts = self.data.train.values.split(4096)
         thumbnails = torch.cat([functional.adaptive_avg_pool2d(part.float().mean(dim=3), 4) for part in parts])
         gaps, index = torch.cdist(wanted, thumbnails.flatten(1), p=1).min(dim=1)
         if missing := int((gaps > 16 * _TOLERANCE).sum()):
@@ -56,8 +56,8 @@ class EdgeCase(Pictures):
 
     def setup(self) -> None:
         rare = sources.load(str(self.backdoor.images), self.device)
-        seen = {image.tobytes() for image in rare.train.pixels.cpu().numpy()}
-        unseen = torch.tensor([image.tobytes() not in seen for image in rare.test.pixels.cpu().numpy()])
+        seen = {image.tobytes() for image in rare.train.values.cpu().numpy()}
+        unseen = torch.tensor([image.tobytes() not in seen for image in rare.test.values.cpu().numpy()])
         if not unseen.any():
             raise ValueError(f"attack.images: every test image of {self.backdoor.images} is also a training image.")
         self.train, self.test = (self.data.conform(part.floats()) for part in (rare.train, rare.test[unseen]))

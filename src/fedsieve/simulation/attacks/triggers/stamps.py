@@ -6,7 +6,8 @@ from PIL import Image, ImageColor
 from torch import Tensor
 from torch.nn import functional
 
-from fedsieve.simulation.attacks.triggers.base import Trigger
+from fedsieve.simulation.attacks.triggers import places
+from fedsieve.simulation.attacks.triggers.base import Roving, Trigger
 
 
 class Stamp(Trigger):
@@ -21,6 +22,10 @@ class Stamp(Trigger):
 
     def area(self) -> Tensor:
         return self.mask
+
+    def shown_by(self, found: Tensor) -> bool:
+        reach = max(1, min(self.mask.shape) // 16)
+        return places.mostly_near(found, self.mask, (reach, reach))
 
     def window(self, height: int, width: int) -> tuple[slice, slice]:
         """The rows and columns of a box at the backdoor's `place`."""
@@ -64,6 +69,22 @@ class Patch(Stamp):
         grey = len(self.pattern) == 1
         colour = ImageColor.getcolor(backdoor.colour or ("white" if grey else "red"), "L" if grey else "RGB")
         self.pattern *= self.pattern.new_tensor(colour).view(-1, 1, 1) / 255
+
+
+class Roaming(Roving):
+    """The patch, anywhere that it fits."""
+
+    def setup(self) -> None:
+        self.patch = Patch(self.data, self.backdoor, self.generator)
+
+    def placed(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
+        pixels, size = self.patch.mask.nonzero(), torch.tensor(self.patch.mask.shape, device=self.device)
+        pixels -= pixels.amin(dim=0)
+        draws = torch.rand(len(inputs), 1, 2, generator=generator).to(self.device)
+        rows, columns = (pixels + (draws * (size - pixels.amax(dim=0))).long()).unbind(dim=2)
+        mask = torch.zeros_like(inputs[:, 0], dtype=torch.bool)
+        mask[torch.arange(len(inputs), device=self.device)[:, None], rows, columns] = True
+        return inputs.where(~mask[:, None], self.patch.pattern)
 
 
 def _shape(name: str, side: int) -> Tensor:

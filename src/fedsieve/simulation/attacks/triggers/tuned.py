@@ -58,7 +58,7 @@ class A3FL(TunedPatch):
         brief = job.but(epochs=5, lr=0.01)
         hardened = trainer.fit(weights, brief, lambda images, labels: trainer.cross_entropy(self.apply(images), labels))
         ends = [
-            torch.cat([model[name].flatten() for name, _ in trainer.model.named_parameters()])
+            torch.cat([model[name].flatten() for name, _ in trainer.model.named_parameters() if name in model])
             for model in (weights, hardened)
         ]
         weight = 0.01 * functional.cosine_similarity(ends[0], ends[1], dim=0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsieve.core.layout import Layout
 from fedsieve.simulation.attacks.methods.base import Method
 from fedsieve.simulation.attacks.success import SuccessSet
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.examples import Examples
 from fedsieve.simulation.training import Batch, Weights
 
 Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -27,7 +27,7 @@ class Sabotage(Method):
     def taught_labels(self) -> dict[int, int]:
         return {}
 
-    def success_set(self, test: Images) -> SuccessSet | None:
+    def success_set(self, test: Examples) -> SuccessSet | None:
         return None
 
     @cached_property

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsieve.simulation.attacks.methods.accuracy.base import Factor, Sabotage
 from fedsieve.simulation.attacks.success import SuccessSet
-from fedsieve.simulation.data.dataset import Images
+from fedsieve.simulation.data.examples import Examples
 from fedsieve.simulation.training import Batch
 
 
@@ -34,11 +34,11 @@ class LabelFlip(Sabotage):
     def taught_labels(self) -> dict[int, int]:
         return {} if self.source is None else {self.source: self.trigger.target}
 
-    def success_set(self, test: Images) -> SuccessSet | None:
+    def success_set(self, test: Examples) -> SuccessSet | None:
         if self.source is None:
             return None
         own = test[test.labels == self.source]
-        return SuccessSet(own.floats(), own.labels, torch.full_like(own.labels, self.trigger.target), triggered=False)
+        return SuccessSet(own.inputs(), own.labels, torch.full_like(own.labels, self.trigger.target), triggered=False)
 
 
 @dataclass
