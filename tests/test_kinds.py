@@ -72,7 +72,19 @@ def test_a_next_token_model_is_read_at_the_last_word_before_the_padding():
 def test_the_guard_handles_a_vocabulary_of_fifty_thousand():
     model = kinds.Recurrent(50_000)
     guard = Defense(model, [Guard(), Mean()], samples=kinds.ids(), seed=0)
+    shapes = []
+    guard._server.replica.module.head.register_forward_hook(lambda _, __, output: shapes.append(output.shape[1:]))
     assert guard.finish_round(cohort(guard.begin_round(model.state_dict()), 4)).aggregated
+    assert set(shapes) == {(1, 50_000)}
+
+
+def test_a_layer_that_does_not_come_last_is_given_every_position():
+    class Summing(kinds.Recurrent):
+        def forward(self, ids):
+            return super().forward(ids).cumsum(dim=1)
+
+    model, samples = Summing(), kinds.ids()
+    torch.testing.assert_close(server_of(model, samples).replica.predict(samples), model(samples)[:, -1])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,5 +1,7 @@
 """Saving and loading."""
 
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
@@ -71,3 +73,31 @@ def test_foreign_state_is_refused_by_name(tmp_path, monkeypatch):
         future.setattr(storage, "FORMAT", 2)
         guard.save(path)
     refused("format 2")
+
+
+def from_when_vectors_held_frozen_parameters(recipe, name):
+    """A defence that goes on from four rounds and an open fifth, and that round's weights."""
+    model = tiny_model()
+    model[0].requires_grad_(False)
+    guard = defense(recipe, model)
+    guard.load(Path(__file__).parent / "stored" / name)
+    return guard, guard.state_dict()["state"]["open"]["before"]
+
+
+def test_old_pulls_are_undone_in_the_right_places_when_a_layer_is_frozen():
+    guard, before = from_when_vectors_held_frozen_parameters("default", "format-1-frozen.state")
+    name, old = "1:'client-4'", storage.load_tree(Path(__file__).parent / "stored/format-1-frozen.state", "cpu")
+    guard.state_dict()["state"]["ledger"]["entries"][name]["convicted"] = True
+    result = guard.finish_round(dict.fromkeys("ab", before))
+    assert (result.round, result.undone) == (5, ((1, "client-4"),))
+    assert torch.equal(result.weights["0.weight"], before["0.weight"])
+    pull = old["state"]["ledger"]["entries"][name]["pull"]
+    torch.testing.assert_close(before["4.bias"] - result.weights["4.bias"], pull[-3:].float())
+
+
+def test_old_histories_of_foolsgold_go_on_when_a_layer_is_frozen():
+    guard, before = from_when_vectors_held_frozen_parameters("foolsgold", "format-1-frozen-foolsgold.state")
+    (span,) = (own["span"] for own in guard.state_dict()["state"]["stages"] if own)
+    assert slice(*span) == guard.layout.by_name["4.weight"].span
+    result = guard.finish_round(cohort(before, seed=4))
+    assert result.aggregated and not result.calibrating

@@ -24,6 +24,7 @@ class Blueprint:
         folds: Its `train` and `eval` compute, as when they fold adapters into frozen weights, so none can be shared.
         calls_eval: False sets inference mode past the layers' own `train` methods, in which some fold
             or cache their weights, out of any gradient's reach.
+        shares_front: A recording of the pass gives what the model does, so its frozen front need not run again.
         others: The frozen parameters for which the global weights have other values than the model.
     """
 
@@ -33,6 +34,7 @@ class Blueprint:
     inputs: Inputs = field(default_factory=lambda: Inputs.of({"": torch.empty(0)}))
     outputs: Outputs = field(default_factory=Outputs)
     calls_eval: bool = True
+    shares_front: bool = False
     others: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod

@@ -1,5 +1,6 @@
 """The model's output, whatever its form, as a row of logits for each sample."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -25,27 +26,38 @@ class Outputs:
     Attributes:
         shape: That of one sample's output: (), (K,) or (T, V).
         squash: What the model ends in, if it gives probabilities. It is taken back.
+        head: The layer that turns each position into its V values. It need only be given the last.
     """
 
     shape: tuple[int, ...] = ()
     squash: Squash | None = None
+    head: str | None = None
 
     @property
     def width(self) -> int:
         """How many values the model gives for one prediction."""
         return self.shape[-1] if self.shape else 1
 
+    @property
+    def values(self) -> int:
+        """How many are computed for one sample."""
+        return self.width if self.head else math.prod(self.shape)
+
     def logits(self, output: Tensor, mask: Tensor | None) -> Tensor:
         """Logits, N x K. `mask` marks the positions of the input that are not padding."""
         if output.ndim == 3:
-            # Counted from the end, as a learnt prompt adds positions in front.
-            padding = 0 if mask is None else (mask.flip(1) != 0).int().argmax(dim=1).clamp(max=output.shape[1] - 1)
-            output = output[torch.arange(len(output), device=output.device), -1 - padding]
+            output = at_last_position(output, mask)
         if self.squash:
             rest = (1 - output).clamp(min=torch.finfo(output.dtype).eps / 2).log() if self.squash == "sigmoid" else 0
             output = output.clamp(min=_LEAST_PROBABILITY).log() - rest
         output = output[:, None] if output.ndim == 1 else output
         return torch.cat([-output, output], dim=1) / 2 if output.shape[1] == 1 else output
+
+
+def at_last_position(sequences: Tensor, mask: Tensor | None) -> Tensor:
+    """Each sequence's entry before the padding. Counted from the end, as a learnt prompt adds positions in front."""
+    padding = 0 if mask is None else (mask.flip(1) != 0).int().argmax(dim=1).clamp(max=sequences.shape[1] - 1)
+    return sequences[torch.arange(len(sequences), device=sequences.device), -1 - padding]
 
 
 def squash_of(outputs: Iterable[Tensor]) -> Squash | None:

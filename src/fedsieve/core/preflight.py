@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsieve.core import pace, seeds
+from fedsieve.core.front import SharedFront
 from fedsieve.core.layout import TABLES, Slot, unwrapped
 from fedsieve.core.problems import Problems
 from fedsieve.core.replica import Replica
@@ -43,6 +44,7 @@ def check(server: Server, needs: Collection[Need]) -> None:
             for need in (need for need in Need if need in needs):
                 with problems:
                     flight.attempt(need)
+        flight.choose_sharing()
         server.bfloat16 = pace.has_bfloat16(server.layout.device) and flight.runs_in_bfloat16()
         server.replica.load(flight.start)
     problems.raise_any()
@@ -106,6 +108,22 @@ class _Flight:
             "The model's outputs do not follow the weights that are copied into it. "
             "Let its forward pass read its parameters each time, and keep nothing that was computed from them."
         )
+
+    def choose_sharing(self) -> None:
+        """Share the frozen front unless some of the pass is hidden from a recording, as compiled code is."""
+        blueprint = self._server.blueprint
+        shares = bool(blueprint.still) and not blueprint.calls_eval and not blueprint.folds
+        self._server.rebuild(shares_front=shares and self._replays())
+
+    @torch.no_grad()
+    def _replays(self) -> bool:
+        model = Replica(replace(self._server.blueprint, shares_front=True))
+        front, other = SharedFront(model, self._rows), self._nudged(self._weights, self._slots)
+        other[self._server.layout.buffers] += _NUDGE
+        with suppress(Exception):  # some kinds of tensor have no memory to be known by
+            front(self._weights)
+            return torch.allclose(front(other), model.predict(self._rows), atol=1e-6)
+        return False
 
     def _as_users_run_it(self, weights: Tensor, times: int) -> list[Tensor]:
         """The outputs of a new copy, which has had no chance to keep anything of other weights."""

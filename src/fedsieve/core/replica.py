@@ -1,6 +1,5 @@
 """A private copy of the user's model that stages load with any weights."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -13,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedsieve.core.blueprint import Blueprint
 from fedsieve.core.inputs import Parts, Samples
 from fedsieve.core.layout import TABLES, Slot, tensors_of
-from fedsieve.core.outputs import logits_of
+from fedsieve.core.outputs import at_last_position, logits_of
 
 __all__ = ["Replica", "logits_of"]
 
@@ -99,7 +98,12 @@ class Replica:
     def __call__(self, samples: Samples) -> Tensor:
         """Logits that can be differentiated, N x K, for rows or for their parts."""
         parts = self.blueprint.inputs.parts(samples)
-        return self.blueprint.outputs.logits(self.output(parts), parts.get("attention_mask"))
+        outputs, mask = self.blueprint.outputs, parts.get("attention_mask")
+        if not outputs.head:
+            return outputs.logits(self.output(parts), mask)
+        head = self.module.get_submodule(outputs.head)
+        with head.register_forward_pre_hook(lambda _, given: at_last_position(given[0], mask)[:, None]):
+            return outputs.logits(self.output(parts), None)
 
     def output(self, parts: Parts) -> Tensor:
         """What the model itself gives."""
@@ -125,7 +129,7 @@ class Replica:
         inputs = self.blueprint.inputs
         parts = inputs.parts(samples)
         values = parts[inputs.main][0].numel() * (self._id_width if inputs.tokens else 1)
-        size = max(2, min(_INPUTS_PER_BATCH // values, _OUTPUTS_PER_BATCH // math.prod(self.blueprint.outputs.shape)))
+        size = max(2, min(_INPUTS_PER_BATCH // values, _OUTPUTS_PER_BATCH // self.blueprint.outputs.values))
         pieces = zip(*(part.split(size) for part in parts.values()), strict=True)
         return [dict(zip(parts, batch, strict=True)) for batch in pieces]
 

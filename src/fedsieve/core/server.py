@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from fedsieve.core import inputs, outputs, pace, seeds
 from fedsieve.core.blueprint import Blueprint
+from fedsieve.core.front import SharedFront
 from fedsieve.core.inputs import Inputs, Parts, Samples
 from fedsieve.core.layout import Layout, Slot
 from fedsieve.core.outputs import Outputs
@@ -96,10 +98,23 @@ class Server:
         """A copy of the model that the caller may train."""
         return self.replica.twin()
 
+    def shared_front(self, samples: Samples | None = None) -> SharedFront:
+        """A function from flat weights to these samples' logits, which runs the frozen front once. Loads `replica`.
+
+        With none given they are the held samples, whose front is kept from round to round.
+        """
+        return self._held_front if samples is None else SharedFront(self.replica, samples)
+
+    @cached_property
+    def _held_front(self) -> SharedFront:
+        # What is kept must not have seen the hooks that a stage puts on `replica`.
+        replica = self.new_replica() if self.blueprint.shares_front else self.replica
+        return SharedFront(replica, self.examples("Running the model"))
+
     def rebuild(self, **changes: Any) -> None:
         """Change the blueprint, and drop what was made from it."""
         self.blueprint = replace(self.blueprint, **changes)
-        for made in ("replica", "spare"):
+        for made in ("replica", "spare", "_held_front"):
             vars(self).pop(made, None)
 
     def serving(self, layout: Layout, kept: Mapping[str, Tensor]) -> "Server":
@@ -187,6 +202,7 @@ class Server:
             if not self.classes:
                 reading = Outputs(tuple(output.shape[1:]), outputs.squash_of(_shaken(model, some, output)))
                 self.rebuild(inputs=form, outputs=reading)
+                self.rebuild(outputs=_with_head(self.blueprint, some))
                 self.classes = max(2, reading.width)
         return self.inputs.rows(parts)
 
@@ -197,6 +213,19 @@ def _telling(parts: Parts) -> Parts:
     main = parts[form.main]
     second = int(main.reshape(len(main), -1).amax(dim=1).argmax()) if form.tokens else min(1, len(main) - 1)
     return {name: part[[0, second]] for name, part in parts.items()}
+
+
+def _with_head(blueprint: Blueprint, parts: Parts) -> Outputs:
+    """The outputs, with their head if it can be spared all positions but the last. A vocabulary makes it costly."""
+    plain, layers = blueprint.outputs, blueprint.module.named_modules()
+    heads = [name for name, layer in layers if isinstance(layer, nn.Linear) and layer.out_features == plain.width]
+    if len(plain.shape) == 2 and heads:
+        spared = replace(plain, head=heads[-1])
+        with suppress(Exception):  # the layer may not take a batch of sequences, or not come last
+            found, expected = (Replica(replace(blueprint, outputs=each))(parts) for each in (spared, plain))
+            if expected.std(dim=0).any() and torch.allclose(found, expected, rtol=1e-3, atol=1e-4):
+                return spared
+    return plain
 
 
 def _shaken(model: Replica, parts: Parts, output: Tensor) -> Iterator[Tensor]:

@@ -54,11 +54,12 @@ class Terms:
                     raise ValueError(f"The tokenizer cannot decode the first sample: {error!r}.") from error
         problems.raise_any()
 
-    def label(self, index: int) -> str:
+    def label(self, index: int, noun: str = "label") -> str:
+        """A class or the next word. `noun` goes before one that has only a number."""
         if self.classes:
             return f"class '{self.classes[index]}'"
         text = self._text([index]) if self._sequential else ""
-        return f"the word '{text}'" if text else f"label {int(index)}"
+        return f"the word '{text}'" if text else f"{noun} {int(index)}"
 
     def column(self, index: int) -> str:
         """A table's column, or a series' channel."""

@@ -32,7 +32,8 @@ class Hearing:
         self._outcome, self._first_shares = outcome, _shares(cohort)
         self._latest: tuple[Tensor, Tensor] | None = None
         rows = context.server.examples("The default recipe")
-        self._rows = rows[torch.randperm(len(rows), generator=context.generator("samples"))[:_MOST_SAMPLES]]
+        picks = torch.randperm(len(rows), generator=context.generator("samples"))[:_MOST_SAMPLES]
+        self._front = context.server.shared_front(rows[picks] if len(picks) < len(rows) else None)
         old = self._all_logits(context.before)
         self.classes = _likeliest(old)
         old = self._narrowed(old)
@@ -42,9 +43,9 @@ class Hearing:
         self.old, self.yardstick, self.directions = information(old)[0], Yardstick(old, own), Directions(deltas)
         self.own_losses = dict(zip(self.clients, self.yardstick.own_losses, strict=True))
 
+    @torch.no_grad()
     def _all_logits(self, weights: Tensor) -> Tensor:
-        logits = self.context.server.replica.load(weights).predict(self._rows)
-        return logits.nan_to_num_(0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        return self._front(weights).nan_to_num_(0).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
     def _narrowed(self, logits: Tensor) -> Tensor:
         """The logits of `classes`, and if there are others, the highest of theirs. It uses up those given."""

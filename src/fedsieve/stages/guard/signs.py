@@ -67,7 +67,7 @@ def merging(yardstick: Yardstick, evidence: dict[str, float], classes: list[int]
         (closed * moved.maximum(earlier) * (1 + _HABIT * earlier)).minimum(2 * highest[1].maximum(earlier)).max(dim=1)
     )
     for update, (score, pair) in enumerate(zip(worst.values.tolist(), worst.indices.tolist(), strict=True)):
-        reason = "It teaches the model that {} is {}".format(*map(terms.label, pairs[pair]))
+        reason = "It teaches the model that {} is {}".format(*(terms.label(label, "class") for label in pairs[pair]))
         yield Sign(update, _left(score - yardstick.usual_loss, _MERGED), reason)
 
 
