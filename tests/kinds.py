@@ -12,6 +12,11 @@ COUNT = 32
 class Tokenizer:
     all_special_ids = (0, 1)
 
+    def __call__(self, texts, max_length, **_):
+        rows = [torch.tensor([1, *map(WORDS.index, text.split())][:max_length]) for text in texts]
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
     def decode(self, ids):
         return " ".join(WORDS[token] for token in ids)
 

@@ -1,12 +1,15 @@
 """The NVFlare controller, in NVFlare's own simulator."""
 
+import os
 import sys
 from pathlib import Path
 
 import loopback
 import psutil
+import pytest
 import torch
 
+import fedsieve
 from fedsieve.core import audit
 
 SERVER = """
@@ -40,7 +43,7 @@ from nvflare.job_config.script_runner import ScriptRunner
 from fedsieve.nvflare import DefendedFedAvg
 if __name__ == "__main__":
     job = FedJob(name="defended")
-    job.to_server(DefendedFedAvg(defense="site_server:defense", num_clients=3, num_rounds=2))
+    job.to_server(DefendedFedAvg(defense="site_server:defense", num_clients=3, num_rounds=2, exclude_vars=EXCLUDED))
     start = __file__.replace("job.py", "start.pt")
     job.to_server(PTFileModelPersistor(source_ckpt_file_full_name=start), id="persistor")
     job.to_server("site_server.py")
@@ -49,18 +52,20 @@ if __name__ == "__main__":
 """
 
 
-def test_two_rounds_with_a_site_that_sends_nan(tmp_path):
+@pytest.mark.parametrize("excluded", [None, "weight"])
+def test_two_rounds_with_a_site_that_sends_nan(excluded, tmp_path):
     for name, code in {
         "site_server.py": SERVER,
         "site_client.py": CLIENT,
-        "job.py": JOB,
+        "job.py": JOB.replace("EXCLUDED", repr(excluded)),
         "sitecustomize.py": ONLY_LOOPBACK,
     }.items():
         Path(name).write_text(code)
     torch.save({"weight": torch.zeros(2, 2), "bias": torch.zeros(2)}, "start.pt")
     listening = set()
     with loopback.private_home() as environment:
-        environment |= {"AUDIT": str(tmp_path / "audit.jsonl"), "PYTHONPATH": str(tmp_path)}
+        modules = os.pathsep.join(map(str, (tmp_path, Path(fedsieve.__file__).parents[1])))
+        environment |= {"AUDIT": str(tmp_path / "audit.jsonl"), "PYTHONPATH": modules}
         with loopback.started([sys.executable, tmp_path / "job.py"], environment) as job:
             for _ in range(400):
                 try:
@@ -76,4 +81,5 @@ def test_two_rounds_with_a_site_that_sends_nan(tmp_path):
     assert decisions == [["accepted", "accepted", "invalid"]] * 2
     final = torch.load(next(tmp_path.glob("work/**/FL_global_model.pt")))["model"]
     assert final["bias"].tolist() == [3, 3]
+    assert final["weight"].unique().tolist() == [0 if excluded else 3]
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -24,7 +24,7 @@ from fedsieve.core.pipeline import Pipeline, aggregates
 from fedsieve.core.problems import Problems
 from fedsieve.core.server import Server
 from fedsieve.core.stage import Stage, require
-from fedsieve.core.terms import Names
+from fedsieve.core.terms import Names, Terms
 from fedsieve.core.verdict import ClientId, Decision, RoundResult, Verdict
 
 log = logging.getLogger("fedsieve")
@@ -119,6 +119,11 @@ class Defense:
         """The tensors that travel in the open round, or did in the last. Before any, the whole state dict."""
         return self._server.layout
 
+    @property
+    def terms(self) -> Terms:
+        """The caller's names for columns, classes and tokens."""
+        return self._server.terms
+
     def _blank(self) -> dict[str, Any]:
         return {"ledger": Ledger().state, "stages": [{} for _ in self.stages]}
 
@@ -165,17 +170,13 @@ class Defense:
 
     def _layout_of(self, weights: Mapping[str, Tensor]) -> tuple[Layout, list[str]]:
         """The layout of a round that begins with these weights, and the parameters that the model then freezes."""
+        # Who unfreezes the model step by step ends with a whole state dict, in which the marks count again.
+        same = not gate.form_fault(weights) and unwrapped(weights).keys() == self.layout.by_name.keys()
+        frozen = self._frozen if same else frozen_names(self._model)
         try:
-            if fault := gate.form_fault(weights):
-                raise ValueError(fault)
-            # Who unfreezes the model step by step ends with a whole state dict, in which the marks count again.
-            same = unwrapped(weights).keys() == self.layout.by_name.keys()
-            frozen = self._frozen if same else frozen_names(self._model)
-            if fault := gate.weights_fault(layout := self.layout.part(weights, frozen), weights):
-                raise ValueError(fault)
+            return gate.layout_of(self.layout, weights, frozen), frozen
         except ValueError as error:
             raise ValueError(f"The global weights do not fit the model: {error}.") from None
-        return layout, frozen
 
     @torch.inference_mode(False)
     def finish_round(
@@ -220,7 +221,7 @@ class Defense:
             undone=undone,
         )
         if self._audit:
-            audit_log.append(self._audit, result, self.monitor, self._writer)
+            audit_log.append(self._audit, result, self.monitor, self._writer, self.terms)
         stages = [context.state for context in pipeline.contexts]
         self._state = {"rounds": number, "refusing": refusing, "open": None, "ledger": pipeline.ledger.state}
         self._state |= {"stages": stages, "layout": layout.contents()}

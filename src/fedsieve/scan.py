@@ -18,7 +18,10 @@ from fedsieve import checkpoints
 from fedsieve.checkpoints import fingerprints, formats, pretrained
 from fedsieve.checkpoints.listing import Listing, Skipped
 from fedsieve.core import audit, gate, storage
+from fedsieve.core.inputs import Samples
+from fedsieve.core.layout import unwrapped
 from fedsieve.core.stage import Stage
+from fedsieve.core.uploads import Completed
 from fedsieve.core.verdict import RoundResult
 from fedsieve.defense import Defense
 from fedsieve.simulation import catalog
@@ -47,7 +50,7 @@ class Remarks:
         return {**findings, "status": status, "notes": notes, "skipped": skipped}
 
 
-def build_model(name: str, samples: Tensor | None, classes: int | None) -> nn.Module:
+def build_model(name: str, samples: Samples | None, classes: int | None) -> nn.Module:
     """From an import path to a module or to a function of no arguments, or from one of the simulator's models."""
     make = catalog.MODELS.load(catalog.MODELS.check(name))
     if isinstance(make, nn.Module):
@@ -56,11 +59,11 @@ def build_model(name: str, samples: Tensor | None, classes: int | None) -> nn.Mo
     needed = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not needed:
         model = make()
-    elif len(needed) == 2 and samples is not None and classes:
+    elif len(needed) == 2 and isinstance(samples, Tensor) and classes:
         model = make(tuple(samples.shape[1:]), classes)
     else:
         raise ValueError(
-            f"{name} must take no arguments; or the images' shape and the classes, given --images and --classes."
+            f"{name} must take no arguments; or one sample's shape and the classes, given the samples and --classes."
         )
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
@@ -143,17 +146,21 @@ class Scanner:
             self._stored["rounds"] = [fingerprints.of_round(number, digest[:64], re.findall(":([0-9a-f]{64})", digest))]
 
     def broadcast(self) -> Mapping[str, Tensor]:
-        """The weights in the server's own checkpoint."""
+        """The weights in the server's own checkpoint: the whole model, or the part of it that travels."""
         path = self._places.broadcast
         try:
             weights = (source := checkpoints.CheckpointFiles(self._model, {0: path}))[0]
         except ValueError as error:
             raise ValueError(f"Cannot use {path}: {error}.") from error
-        if fault := gate.weights_fault(self._defense.layout, weights):
-            raise ValueError(f"{path} does not fit the model: {fault}.")
+        weights = weights.adapter if isinstance(weights, Completed) else weights
+        try:
+            layout = gate.layout_of(self._defense.layout, weights, ())
+        except ValueError as error:
+            raise ValueError(f"{path} does not fit the model: {error}.") from None
         self._remarks.notes += [f"The broadcast: {note}" for note in source.notes.values()]
-        if source.adapters:
-            self._remarks.notes.append("The broadcast is an adapter, so the frozen weights are those of --model.")
+        if layout.partial:
+            part = "an adapter" if source.adapters else f"a part of the model, of {len(layout.slots)} tensors"
+            self._remarks.notes.append(f"The broadcast is {part}, so the other weights are those of --model.")
         return weights
 
     def judge(
@@ -165,7 +172,7 @@ class Scanner:
         # A round that is scanned twice must not count twice in the defence's history.
         digest = broadcast + "".join(f"{name}:{digests[name]}" for name in updates)
         if self._stored.get("digest") == digest:
-            return self._stored["findings"], self._stored["weights"]
+            return self._stored["findings"], {**sent, **self._stored["weights"]}
         again = self._rewind(broadcast, list(digests.values()))
         before = {"defense": self._defense.state_dict(), "prepared": self._stored.get("prepared")}
         if not self.plants:
@@ -181,7 +188,9 @@ class Scanner:
         valid = [digests[str(name)] for name, verdict in result.verdicts.items() if verdict.decision != "invalid"]
         rounds = [*self._stored["rounds"], fingerprints.of_round(result.round, broadcast, valid)][-_ROUNDS_KEPT:]
         self._stored.pop("prepared", None)
-        self._stored |= {"digest": digest, "findings": findings, "weights": result.weights}
+        slots = {key: self._defense.layout.by_name[name] for name, key in unwrapped(result.weights).items()}
+        moved = {key: tensor for key, tensor in result.weights.items() if not slots[key].frozen}
+        self._stored |= {"digest": digest, "findings": findings, "weights": moved}
         self._stored |= {"before": before, "rounds": rounds}
         return findings, result.weights
 
@@ -203,7 +212,7 @@ class Scanner:
         return False
 
     def _findings(self, result: RoundResult) -> dict[str, Any]:
-        *verdicts, summary = audit.lines(result)
+        *verdicts, summary = audit.lines(result, terms=self._defense.terms)
         judged = result.aggregated or len(verdicts) >= self._defense.min_updates
         flagged = any(v["decision"] in (_FLAGGED if judged else ("invalid",)) for v in verdicts)
         status = "flagged" if flagged else "clean" if judged and not result.calibrating else "inconclusive"
@@ -229,7 +238,8 @@ class Scanner:
                 if log:
                     audit.append(log, None)
             if log:
-                audit.append(log, self._result, writer=self._stored["writer"])
+                audit.append(log, self._result, writer=self._stored["writer"], terms=self._defense.terms)
 
     def _digest(self, weights: Mapping[str, Tensor]) -> str:
-        return hashlib.sha256(self._defense.layout.flatten(weights).cpu().numpy().data).hexdigest()
+        vector = self._defense.layout.part(weights, frozen=()).flatten(weights)
+        return hashlib.sha256(vector.cpu().numpy().data).hexdigest()

@@ -22,7 +22,7 @@ class CheckpointFiles(Mapping[ClientId, Mapping[str, Tensor]]):
 
     Args:
         paths: Each client's file, or its `save_pretrained` folder.
-        base: The weights that complete an adapter file. Without it, the model's frozen tensors do.
+        base: The broadcast. A whole one completes an adapter file; without it, the model's frozen tensors do.
 
     Attributes:
         notes: For each client read so far whose file left a choice, what was chosen. It is also logged.

@@ -1,6 +1,5 @@
 """Libraries that save tensors under other names than the model's, or leave some out."""
 
-import re
 import sys
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from fedsieve.core import uploads
+from fedsieve.core.adapters import peft_names
 from fedsieve.core.layout import Layout, unwrapped
-
-_PEFT_PREFIX = "base_model.model."
 
 
 class Names:
-    """Turns a state dict as it was saved into the model's. `base` has what an adapter file leaves out."""
+    """Turns a state dict as it was saved into the model's.
+
+    `base` has what an adapter file leaves out. If it is only a part of the model, files are to hold that part.
+    """
 
     def __init__(self, model: nn.Module, base: Mapping[str, Tensor] | None) -> None:
         self.layout = Layout(model)
@@ -25,6 +26,9 @@ class Names:
         self._tied = [pair for slot in self.layout.slots for pair in permutations(slot.names, 2)]
         state = model.state_dict(keep_vars=True)
         self._state = {name: state[key] for name, key in unwrapped(state).items()}
+        sources = {self.layout.source_of(name) for name in unwrapped(base or ())}
+        partial = base is not None and not sources.issuperset(slot.source for slot in self.layout.slots)
+        self._sent = self.layout.part(base, ()) if base and partial else self.layout
         if base is None:
             self._base = {name: tensor.detach() for name, tensor in self._state.items() if not tensor.requires_grad}
         else:
@@ -34,15 +38,20 @@ class Names:
         """As much of the model's state dict as `saved` stands for."""
         if self._has_all_names(saved):
             return saved
-        state = uploads.as_state_dict(self.layout, saved)
+        state = uploads.as_state_dict(self._sent, saved)
+        if self._sent.partial:
+            return state
         if not isinstance(state, Mapping) or state.keys() == self._state.keys():
             return state
         if self.is_adapter(state):
             adapters = set(self._peft.values())
             rest = {name: tensor for name, tensor in self._base.items() if name not in adapters}
-            state = rest | self._renamed(state, self._peft)
-        elif state.keys() & self._transformers.keys():
+            return uploads.Completed(self._with_tied(rest | self._renamed(state, self._peft)), state)
+        if state.keys() & self._transformers.keys():
             state = self._renamed(state, self._transformers)
+        return self._with_tied(state)
+
+    def _with_tied(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # safetensors stores tied tensors under one of their names.
         return {name: state[kept] for name, kept in self._tied if kept in state} | dict(state)
 
@@ -51,14 +60,14 @@ class Names:
         state = self.restored(saved)
         if not self._has_all_names(state):
             return None
-        pairs = ((state[key], self._state[name]) for name, key in unwrapped(state).items())
+        pairs = ((state[key], self._sent.by_name[name]) for name, key in unwrapped(state).items())
         return (
             state if all(isinstance(theirs, Tensor) and theirs.shape == ours.shape for theirs, ours in pairs) else None
         )
 
     def _has_all_names(self, saved: Any) -> bool:
         named = isinstance(saved, Mapping) and all(isinstance(key, str) for key in saved)
-        return named and unwrapped(saved).keys() == self._state.keys()
+        return named and unwrapped(saved).keys() == self._sent.by_name.keys()
 
     def is_adapter(self, saved: Any) -> bool:
         return isinstance(saved, Mapping) and not self._peft.keys().isdisjoint(saved)
@@ -75,13 +84,7 @@ class Names:
 
     @cached_property
     def _peft(self) -> dict[str, str]:
-        """The model's name for each of peft's, which lack the adapter's name. With several adapters, none is known."""
-        adapter, *others = getattr(self._model, "peft_config", None) or ["default"]
-        part = rf"\.{re.escape(adapter)}(?=\.|$)"
-        cuts = (part, rf"\.modules_to_save{part}", rf"(?<=magnitude_vector){part}\.weight")
-        table = {re.sub(cut, "", name): name for name in self._state for cut in cuts if re.search(cut, name)}
-        table |= {_PEFT_PREFIX + key: name for key, name in table.items()}
-        return {} if others else {key: name for key, name in table.items() if key not in self._state}
+        return peft_names(self._model, self._state)
 
     @cached_property
     def _transformers(self) -> dict[str, str]:

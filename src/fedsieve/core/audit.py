@@ -8,20 +8,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedsieve.core import pictures
+from fedsieve.core import evidence
+from fedsieve.core.terms import Terms
 from fedsieve.core.verdict import RoundResult
 
 FORMAT = 1
+_NUMBERS = Terms()
 
 
-def lines(result: RoundResult, monitor: bool = False, writer: str | None = None) -> Iterator[dict[str, Any]]:
+def lines(
+    result: RoundResult, monitor: bool = False, writer: str | None = None, terms: Terms = _NUMBERS
+) -> Iterator[dict[str, Any]]:
     """The verdicts, then the line that closes the round. Ids become strings, which JSON keeps exact."""
     head = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="seconds"), "round": result.round}
     for client, verdict in result.verdicts.items():
-        line = {**head, "client": str(client), **verdict.as_json()}
-        if verdict.trigger is not None:
-            line["trigger"] = pictures.encode(verdict.trigger.detach().float().nan_to_num(0, 0, 0).cpu().numpy())
-        yield line
+        yield {**head, "client": str(client), **verdict.as_json(), **evidence.as_json(verdict, terms)}
     summary = {name: getattr(result, name) for name in ("aggregated", "calibrating", "notes", "alarms")}
     summary["undone"] = [[number, str(client)] for number, client in result.undone]
     if writer:
@@ -29,13 +30,15 @@ def lines(result: RoundResult, monitor: bool = False, writer: str | None = None)
     yield {**head, "verdicts": len(result.verdicts), "monitor": monitor, **summary, "seconds": dict(result.seconds)}
 
 
-def append(path: Path, result: RoundResult | None, monitor: bool = False, writer: str | None = None) -> None:
+def append(
+    path: Path, result: RoundResult | None, monitor: bool = False, writer: str | None = None, terms: Terms = _NUMBERS
+) -> None:
     """Add a round to a log that only its owner can read. With None, only see that the log can be written.
 
     `writer` tells this server's rounds from those of others on the same log.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = "".join(json.dumps(line) + "\n" for line in lines(result, monitor, writer)) if result else ""
+    text = "".join(json.dumps(line) + "\n" for line in lines(result, monitor, writer, terms)) if result else ""
     with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.seek(0)
         if file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[:2] not in (b"", b"{", b'{"'):

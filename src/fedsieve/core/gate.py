@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
@@ -61,6 +61,13 @@ def weights_fault(layout: Layout, state: Any) -> str | None:
         if slot.role is not Role.FIXED and not all(torch.equal(t.to(tensors[0]), tensors[0]) for t in tensors[1:]):
             return f"the tied tensors {_listed(list(slot.names))} differ"
     return None
+
+
+def layout_of(model: Layout, weights: Mapping[str, Tensor], frozen: Collection[str]) -> Layout:
+    """The layout in which global weights travel. Raises ValueError, with such a clause, if they do not fit."""
+    if fault := form_fault(weights) or weights_fault(layout := model.part(weights, frozen), weights):
+        raise ValueError(fault)
+    return layout
 
 
 def moved_frozen(layout: Layout, upload: object, sent: Mapping[str, Tensor]) -> str | None:

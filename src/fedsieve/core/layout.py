@@ -130,6 +130,10 @@ class Layout:
         self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self._all) else torch.float32
         self._arrange(self._all, self._all_names, frozen_names(model))
 
+    def source_of(self, key: str) -> str | None:
+        """The model's first name for the tensor that a key stands for, whether it travels or not."""
+        return self._known[key].source if key in self._known else None
+
     def part(self, keys: Iterable[str], frozen: Collection[str]) -> "Layout":
         """The layout in which these keys travel. If they cover all parameters, the `frozen` ones stay as they are."""
         names, found = unwrapped(keys), dict[str, list[str]]()

@@ -56,10 +56,15 @@ class Terms:
 
     def label(self, index: int, noun: str = "label") -> str:
         """A class or the next word. `noun` goes before one that has only a number."""
+        if name := self.name(index):
+            return f"{'class' if self.classes else 'the word'} '{name}'"
+        return f"{noun} {int(index)}"
+
+    def name(self, index: int) -> str:
+        """The bare name of a class or of the next word, if it has one."""
         if self.classes:
-            return f"class '{self.classes[index]}'"
-        text = self._text([index]) if self._sequential else ""
-        return f"the word '{text}'" if text else f"{noun} {int(index)}"
+            return self.classes[index] if 0 <= index < len(self.classes) else ""
+        return self.text([index]) if self._sequential else ""
 
     def column(self, index: int) -> str:
         """A table's column, or a series' channel."""
@@ -67,11 +72,12 @@ class Terms:
 
     def words(self, ids: Sequence[int] | Tensor) -> str:
         numbers = [int(token) for token in ids]
-        if text := self._text(numbers):
+        if text := self.text(numbers):
             return f"'{text}'"
         return f"token{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers))}"
 
-    def _text(self, ids: list[int]) -> str:
+    def text(self, ids: list[int]) -> str:
+        """What the tokenizer makes of these ids, if there is one."""
         try:
             text = "" if self._tokenizer is None else str(self._tokenizer.decode(list(map(int, ids))))
         except Exception:  # a model's table is often padded beyond the vocabulary, and a verdict must not fail on that

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsieve.core.layout import Layout
 
@@ -12,12 +13,22 @@ from fedsieve.core.layout import Layout
 _POSITIONS = ("arr_{}", "{}")
 
 
+class Completed(dict[str, Tensor]):
+    """A whole state dict that was filled out from an adapter. In a round in which a part travels, that counts."""
+
+    def __init__(self, whole: Mapping[str, Tensor], adapter: Mapping[str, Tensor]) -> None:
+        super().__init__(whole)
+        self.adapter = adapter
+
+
 def as_state_dict(layout: Layout, upload: Any) -> Any:
     """Tensors under the model's names, sharing the upload's memory. What does not fit stays, for the gate to name.
 
     Arrays may be NumPy's. They may be listed or numbered in state-dict order, or differ from the model's names by
-    one prefix.
+    one prefix. A part may have peft's names for the model's, or the reverse.
     """
+    if layout.partial and isinstance(upload, Completed):
+        upload = upload.adapter
     if isinstance(upload, list | tuple) and len(upload) == len(layout.by_name):
         upload = dict(zip(layout.names, upload, strict=True))
     if not isinstance(upload, Mapping):
@@ -29,7 +40,11 @@ def as_state_dict(layout: Layout, upload: Any) -> Any:
 def _keys(layout: Layout, keys: set[Any]) -> dict[str, str] | None:
     """The upload's key for each of the model's names, if they differ and can be matched."""
     names = layout.by_name.keys()
-    if keys == names or len(keys) != len(names) or not all(isinstance(key, str) for key in keys):
+    if keys == names or not all(isinstance(key, str) for key in keys):
+        return None
+    if layout.partial and (synonyms := _synonyms(layout, keys)):
+        return synonyms
+    if len(keys) != len(names):
         return None
     if prefix := _prefix(keys, names):
         return {name: prefix + name for name in names}
@@ -40,6 +55,14 @@ def _keys(layout: Layout, keys: set[Any]) -> dict[str, str] | None:
         if keys == set(numbered):
             return dict(zip(layout.names, numbered, strict=True))
     return None
+
+
+def _synonyms(layout: Layout, keys: set[str]) -> dict[str, str] | None:
+    """The same, if the keys are other names for just the tensors that travel."""
+    sources = {layout.source_of(key): key for key in keys}
+    if len(sources) < len(keys) or sources.keys() != {slot.source for slot in layout.slots}:
+        return None
+    return {name: sources[slot.source] for name, slot in layout.by_name.items()}
 
 
 def _prefix(longer: Collection[str], shorter: Collection[str]) -> str | None:

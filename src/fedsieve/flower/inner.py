@@ -39,7 +39,7 @@ def checked(strategy: object, defense: Defense) -> flower.FedAvg:
             raise ValueError(f"{name} sets the server's step itself, so server_lr must be 1, not {defense.server_lr}.")
         if planting := [type(stage).__name__ for stage in defense.stages if type(stage).prepare is not Stage.prepare]:
             raise ValueError(f"{planting[0]} alters the broadcast, which {name} would take for part of its step.")
-    if any(slot.dtype == torch.bfloat16 for slot in defense.layout.slots):
+    if any(slot.dtype == torch.bfloat16 for slot in defense.layout.moving):
         raise ValueError("Flower cannot carry bfloat16: give the defence a float32 or float16 model.")
     return strategy
 

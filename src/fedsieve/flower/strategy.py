@@ -41,10 +41,14 @@ class DefendedStrategy(Strategy):
         self.defense = defense
         self.result: RoundResult | None = None
         self._checkpoint = None if checkpoint is None else Path(checkpoint)
-        self._limits = checkpoints.Limits(defense.layout.values, len(defense.layout.by_name))
         self._caps = any(stage.caps_counts for stage in defense.stages)
         self._done = 0
         self._asked: list[Message] = []
+
+    @property
+    def _limits(self) -> checkpoints.Limits:
+        """They follow what travels in this round."""
+        return checkpoints.Limits(self.defense.layout.values, len(self.defense.layout.by_name))
 
     def summary(self) -> None:
         self.strategy.summary()

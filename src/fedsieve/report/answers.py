@@ -85,7 +85,8 @@ def about_server(story: Story) -> str:
         ((label, times),) = blamed.most_common(1)
         fate = "still went into the model, as the defence only monitors"
         fate = fate if any(record.get("monitor") for record in rounds) else "were kept out or repaired"
-        found = f"{blamed.total():,} {extent} showed signs of a backdoor ({times:,} for label {label}) and {fate}"
+        target = f"'{story.targets[label]}'" if label in story.targets else f"label {label}"
+        found = f"{blamed.total():,} {extent} showed signs of a backdoor ({times:,} for {target}) and {fate}"
     else:
         found = f"None {extent} showed signs of a backdoor"
         found += ", though the defence is still calibrating" * rounds[-1]["calibrating"]

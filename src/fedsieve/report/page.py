@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
-from fedsieve.report import answers, drawing, figures, story, suite_figures, suite_tables, verdict_map
+from fedsieve.report import answers, drawing, figures, story, suite_figures, suite_tables, triggers, verdict_map
 from fedsieve.report.measures import run_table
 from fedsieve.report.story import Record, Story
 
@@ -80,7 +79,8 @@ def _section(told: Story) -> dict[str, Any]:
         "simulated": bool(told.summaries),
         "alarms": [alarm for records in told.rounds.values() for alarm in records[-1].get("alarms", [])],
         "maps": [(name, *verdict_map.packed(records), _latest(records)) for name, records in judging.items()],
-        "triggers": _triggers(told),
+        "triggers": triggers.pictured(told),
+        "other_triggers": list(triggers.others(told)),
         **{kind: [drawing.inline(figure) for figure in own] for kind, own in drawn.items()},
         "settings": json.dumps(told.settings, indent=2, ensure_ascii=False) if told.settings else "",
         "versions": told.versions,
@@ -97,24 +97,3 @@ def _latest(records: list[Record]) -> list[list[str]]:
     flagged = [(r["round"], u) for r in records for u in r["updates"] if u["decision"] != "accepted"][-_LISTED:]
     rows = [[str(number), u["client"], u["decision"], u["reason"]] for number, u in reversed(flagged)]
     return [["Round", "Client", "Decision", "Reason"], *rows] if rows else []
-
-
-def _triggers(told: Story) -> list[dict[str, str]]:
-    """Each trigger at full contrast, and on a test image where there is one. The attackers' come first."""
-    example, shown = told.pictures.get("example/0/0"), []
-    for name, change in sorted(told.pictures.items(), key=lambda item: not item[0].startswith("true/")):
-        whose, label, times = name.rsplit("/", 2)
-        if whose in ("example", "poisoned"):
-            continue
-        applied = told.pictures.get(f"poisoned/{label}/0") if whose == "true" else None
-        if applied is None and example is not None:
-            applied = example + change
-        source = "The attacker's" if whose == "true" else f"Recovered by {whose}; {times} flagged"
-        shown.append(
-            {
-                "alone": drawing.png(0.5 + 0.5 * change / max(float(np.abs(change).max()), 1e-12)),
-                "applied": "" if applied is None else drawing.png(applied),
-                "caption": f"{source}. Target: {told.label(int(label))}",
-            }
-        )
-    return shown

@@ -22,6 +22,9 @@ class Story:
         rounds: Each defence's records, a round at a time.
         summaries: Each defence's score card. A server has none, as it does not know the truth.
         pictures: Under "WHOSE/LABEL/UPDATES FLAGGED", as `Run.pictures` names them.
+        logged: The triggers of other kinds under such names, as the audit log has them.
+        described: The attacker's triggers of other kinds, in words.
+        targets: The names that an audit log has for labels.
     """
 
     title: str
@@ -31,6 +34,9 @@ class Story:
     classes: list[str] = field(default_factory=list)
     settings: Record = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    described: list[str] = field(default_factory=list)
+    logged: dict[str, Record] = field(default_factory=dict)
+    targets: dict[int, str] = field(default_factory=dict)
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -42,7 +48,7 @@ class Story:
     def label(self, number: int) -> str:
         if number < 0:
             return "several labels"
-        return self.classes[number] if number < len(self.classes) else str(number)
+        return self.classes[number] if number < len(self.classes) else self.targets.get(number, str(number))
 
 
 def of_run(folder: Path, summary: Record) -> Story:
@@ -55,7 +61,8 @@ def of_run(folder: Path, summary: Record) -> Story:
             rounds.setdefault(record["defense"], []).append(record)
     settings = json.loads((folder / "config.json").read_bytes())
     with np.load(folder / "triggers.npz") as file:
-        return Story("", rounds, summary["runs"], dict(file), summary["classes"], settings, summary["versions"])
+        shown, described = dict(file), summary.get("triggers", [])
+    return Story("", rounds, summary["runs"], shown, summary["classes"], settings, summary["versions"], described)
 
 
 def of_cells(folder: Path, runs: Sequence[Record]) -> Story:
@@ -71,13 +78,21 @@ def of_cells(folder: Path, runs: Sequence[Record]) -> Story:
         first.get("classes", []),
         first["scenario"] | {"defenses": list(cells), "options": options},
         first.get("versions", {}),
+        first.get("triggers", []),
     )
 
 
 def of_audit_log(path: Path) -> Story:
     rounds = audit.read(path)
-    shown = [u for record in rounds for u in record["updates"] if "trigger" in u and u["target_label"] is not None]
+    updates = [update for record in rounds for update in record["updates"]]
+    shown = [u for u in updates if "trigger" in u and u["target_label"] is not None]
     latest = {update["target_label"]: update["trigger"] for update in shown}
     blamed = Counter(update["target_label"] for update in shown).most_common(4)
-    found = {f"the server/{label}/{times}": pictures.decode(latest[label]) for label, times in blamed}
-    return Story("", {"the server": rounds}, pictures=found)
+    found = {f"the server/{label}/{times}": latest[label] for label, times in blamed}
+    return Story(
+        "",
+        {"the server": rounds},
+        pictures={name: pictures.decode(trigger) for name, trigger in found.items() if "png" in trigger},
+        logged={name: trigger for name, trigger in found.items() if "png" not in trigger},
+        targets={update["target_label"]: update["target_name"] for update in updates if "target_name" in update},
+    )
