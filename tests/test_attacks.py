@@ -227,3 +227,23 @@ def test_the_semantic_trigger_finds_its_images_in_any_order_and_nobody_else_hold
 def test_attackers_can_keep_their_ids(settings):
     rounds = play_run(world_of(settings, attack={"per_round": 2, "style": "honest", "ids": "lasting"}))
     assert [[u["client"] for u in r["updates"] if u["role"] == "poisoned"] for r in rounds] == [["8", "9"]] * 2
+
+
+def test_a_roaming_patch_is_whole_wherever_it_lands(settings):
+    trigger = world_of(settings, attack={"trigger": "roaming", "size": 3}).new_triggers()[0]
+    changed = (trigger.apply(torch.full((200, 3, 16, 16), 0.5)) != 0.5).any(dim=1)
+    assert (changed.sum(dim=(1, 2)) == 9).all()
+    assert changed.any(dim=0).float().mean() > 0.9
+
+
+def test_norms_sends_the_weight_matrices_of_an_honest_update(settings):
+    world = world_of(settings, model={"name": "bn-cnn"}, attack={"method": "norms", "style": "honest", "epochs": 3})
+    upload, honest = uploads(world)[0], world.trainer.fit(world.initial, world.job(0, 1))
+    for name, parameter in world.trainer.model.named_parameters():
+        assert torch.equal(upload[name], honest[name]) == (parameter.ndim > 1), name
+
+
+def test_a_planted_backdoor_is_in_the_starting_model_even_under_the_oracle(settings):
+    attack = {"trigger": "blend", "style": "honest"}
+    clean, planted = (world_of(settings, rounds=1, attack=attack | {"planted": epochs}) for epochs in (0, 3))
+    assert summary(planted, "oracle")["asr"] > summary(clean, "oracle")["asr"] + 0.5

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import cohort, fedsieve, images, tiny_model
+from modalities import patients, reviews, write_csv
 from PIL import Image
 from test_flower import Grid
 
@@ -81,6 +82,15 @@ def test_the_configuration_examples():
     assert config.parse(config.Scenario, scenario).attack.start == 10
     assert len(suite.cells(config.parse(suite.Suite, grid), Path())) == 12
     assert len(suite.cells(config.parse(suite.Suite, grid), Path(), only=["skew alpha=0.1"])) == 6
+
+
+def test_the_examples_of_other_kinds_of_data():
+    write_csv("patients.csv", patients())
+    write_csv("reviews.csv", reviews())
+    table, lora = examples("docs/modalities.md", "toml")
+    Path("table.toml").write_text(table.replace("rounds = 10", "rounds = 1"))
+    assert fedsieve("run", "table.toml").exit_code == 0
+    assert config.parse(config.Scenario, tomllib.loads(lora)).model.pretrained
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)

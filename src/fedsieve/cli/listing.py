@@ -19,7 +19,7 @@ def listing() -> None:
     sections["Data sets"] = {
         catalog.EMBEDDED: "14,000 images of Fashion-MNIST, in the package.",
         **{name: named.summary for name, named in catalog.DATA_SETS.items()},
-        "PATH": "Your own .npz file, Parquet file or image folder.",
+        "PATH": "Your own .npz, CSV or Parquet file, or image folder.",
     }
     sections["Suites"] = {name: suite.read(path).summary for name, path in suite.BUILT_IN.items()}
     for title, entries in sections.items():
