@@ -12,6 +12,7 @@ from modalities import patients, reviews, write_csv
 from pyarrow import parquet
 
 from fedsieve.simulation.data import sources
+from fedsieve.simulation.data.words import Words
 
 
 def loaded(source, **data):
@@ -81,6 +82,19 @@ def test_empty_cells_are_filled_and_rows_with_no_label_skipped():
         data = loaded(write_csv("gaps.csv", rows), ignore=["site"])
     assert (len(notes), len(data.train) + len(data.test)) == (2, 39)
     assert not data.train.values[0].any()
+
+
+@pytest.mark.parametrize(("at", "typed"), [(2, "East"), (4, "ill."), (4, "ｉｌｌ")])
+def test_two_spellings_of_a_value_are_pointed_out(at, typed):
+    rows = patients(40)
+    rows[1][at] = typed
+    with pytest.warns(UserWarning, match=f"{typed!r}.* in column {rows[0][at]!r} count as two values"):
+        loaded(write_csv("typed.csv", rows))
+
+
+def test_both_apostrophes_give_the_same_words():
+    words = Words(["know’t"], 4)
+    assert words.encode("know't") == words.encode("know’t") == [2]
 
 
 def test_a_test_file_is_encoded_as_the_training_rows_are():

@@ -1,6 +1,7 @@
 """A data set from the rows of a CSV or Parquet file: a table, texts to classify, or running text."""
 
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,8 @@ def dataset(settings: Data, pretrained: Callable[[], texts.Tokenizer] | None) ->
         unused = {name.lower() for name in (settings.label, settings.split_by or "", *settings.ignore)}
         features = {name: cells for name, cells in train.items() if name.lower() not in unused}
         columns, *inputs = tables.encoded(features, test)
+        for column in columns:
+            _note_spellings(column.name, column.categories)
         parts = Examples(inputs[0], labels[0], groups), Examples(inputs[1], labels[1])
         return tables.Table(*parts, classes, kind, columns=columns)
 
@@ -97,12 +100,22 @@ def _complete(sheet: Sheet, needed: dict[str, str]) -> Sheet:
     return sheet
 
 
+def _note_spellings(name: str, values: Iterable[str]) -> None:
+    """Warn of a value that looks like another, typed differently. Codes may rightly differ so little."""
+    seen: dict[str, str] = {}
+    for value in values:
+        if (first := seen.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)) != value:
+            warn(f"{first!r} and {value!r} in column {name!r} count as two values. If they are one, spell them alike.")
+            return
+
+
 def _labels(train: Sheet, test: Sheet, name: str) -> tuple[list[str], list[Tensor]]:
     """The classes' names, and both splits' labels."""
     marks = [_column(part, "label", name) for part in (train, test)]
     classes = folders.class_names({*marks[0], *marks[1]})
     if len(classes) > min(MOST_CLASSES, (len(marks[0]) + len(marks[1])) / 2):
         raise ValueError(f"its column {name!r} has {len(classes):,} different values, so it holds no classes")
+    _note_spellings(name, classes)
     if unseen := sorted({*marks[1]} - {*marks[0]}):
         warn(f"No training row has the test rows' labels {listed(unseen)}.")
     numbers = {label: number for number, label in enumerate(classes)}

@@ -7,6 +7,10 @@ from collections.abc import Iterable, Sequence
 _TOKEN = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 
 
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(text.lower().replace("’", "'"))
+
+
 class Words:
     """The most frequent words and punctuation marks of some texts, in lower case.
 
@@ -21,7 +25,7 @@ class Words:
     all_special_ids = (pad_token_id, unk_token_id)
 
     def __init__(self, texts: Iterable[str], size: int) -> None:
-        counts = Counter(_TOKEN.findall(" ".join(texts).lower()))
+        counts = Counter(_tokens(" ".join(texts)))
         self._words = ["<pad>", "<unk>", *(word for word, _ in counts.most_common(size - 2))]
         self._ids = {word: number for number, word in enumerate(self._words)}
 
@@ -29,7 +33,7 @@ class Words:
         return len(self._words)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return [self._ids.get(word, self.unk_token_id) for word in _TOKEN.findall(text.lower())]
+        return [self._ids.get(word, self.unk_token_id) for word in _tokens(text)]
 
     def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str]:
         return [self._words[number] for number in ids]
