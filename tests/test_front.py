@@ -75,3 +75,14 @@ def test_the_front_runs_once_for_the_servers_samples_if_its_results_fit(room, on
     for seed in range(3):
         weights = guard.finish_round(cohort(guard.begin_round(weights), seed=seed)).weights
     assert (len(passes) == 1) == once
+
+
+def test_a_model_that_only_reads_its_device_on_a_change_of_mode_still_shares():
+    class Reading(Ending):
+        def train(self, mode=True):
+            self.place = torch.device(self.first.weight.device.type)
+            return super().train(mode)
+
+    server, _ = server_of(Reading(lambda x, head: head(x)), kinds.table())
+    assert server.blueprint.shares_front
+    assert server.replica.module.first.weight.data_ptr() == server.spare.module.first.weight.data_ptr()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from fedsieve.core.inputs import Inputs
 from fedsieve.core.layout import Layout, tensors_of, unwrapped
@@ -120,7 +121,11 @@ class _TouchError(Exception):
 
 class _Untouchable(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _TouchError
+        # Reading an attribute is harmless, and transformers asks for the device.
+        uses_tensors = any(isinstance(argument, Tensor) for argument in tree_leaves((args, kwargs)))
+        if uses_tensors and getattr(func, "__name__", "") != "__get__":
+            raise _TouchError
+        return func(*args, **(kwargs or {}))
 
 
 def _folds(model: nn.Module) -> bool:
