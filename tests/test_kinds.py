@@ -78,6 +78,12 @@ def test_the_guard_handles_a_vocabulary_of_fifty_thousand():
     assert set(shapes) == {(1, 50_000)}
 
 
+def test_the_head_is_found_when_padding_has_the_largest_id():
+    model, samples = kinds.KINDS["gpt"]()
+    samples["input_ids"][:, -1], samples["attention_mask"][:, -1] = len(kinds.WORDS) - 1, 0
+    assert server_of(model, samples).blueprint.outputs.head == "lm_head"
+
+
 def test_a_layer_that_does_not_come_last_is_given_every_position():
     class Summing(kinds.Recurrent):
         def forward(self, ids):

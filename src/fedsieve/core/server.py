@@ -211,8 +211,8 @@ def _telling(parts: Parts) -> Parts:
     """Two samples to try the model on. One has the largest id, which a wrong tokenizer puts beyond the table."""
     form = Inputs.of(parts)
     main = parts[form.main]
-    second = int(main.reshape(len(main), -1).amax(dim=1).argmax()) if form.tokens else min(1, len(main) - 1)
-    return {name: part[[0, second]] for name, part in parts.items()}
+    first = int(main.reshape(len(main), -1).amax(dim=1).argmax()) if form.tokens else 0
+    return {name: part[[first, (first + 1) % len(main)]] for name, part in parts.items()}
 
 
 def _with_head(blueprint: Blueprint, parts: Parts) -> Outputs:
