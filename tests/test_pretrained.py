@@ -9,8 +9,12 @@ import transformers
 from helpers import same, world_of
 from modalities import ATTACKS, FILLER, MOODS, RARE, settings_for
 from safetensors.torch import save_file
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from fedsieve.simulation import metrics, warmup
 from fedsieve.simulation.models import timm_resnet
 from fedsieve.simulation.run import Run
 
@@ -61,6 +65,15 @@ def test_a_remembered_backbone_gives_the_models_own_logits(settings):
     images = world.test.inputs()
     for batch in (images[:8], images[[5, 20, 20, 1]]):
         assert torch.allclose(world.trainer.logits(batch), world.trainer.model(world.data.normalise(batch)), atol=1e-5)
+
+
+def test_a_warm_up_of_the_head_equals_a_logistic_regression_and_leaves_the_backbone(settings):
+    world = world_of(settings, model={"name": saved("images")}, warmup={"head": True})
+    warm = warmup.starting_weights(world)
+    assert [name for name in warm if not torch.equal(warm[name], world.initial[name])] == ["head.weight", "head.bias"]
+    train, test = (world.trainer.features(part.inputs())[0].detach() for part in (world.pool, world.test))
+    reference = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(train, world.pool.labels)
+    assert metrics.evaluate(world, warm, [])["accuracy"] > reference.score(test, world.test.labels) - 0.05 > 0.55
 
 
 def test_a_phrase_stays_between_the_tokenizers_marks():

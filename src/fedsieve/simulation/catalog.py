@@ -11,7 +11,7 @@ ORACLE = "oracle"
 EMBEDDED = "fashion-mini"
 NOISE = "noise"
 KINDS = ("images", "table", "series", "text", "next-token")
-_IMAGES, _CLASSIFIED = KINDS[:1], KINDS[:-1]
+_IMAGES, CLASSIFIED = KINDS[:1], KINDS[:-1]
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ METHODS = Catalog(
         **ON_ACCURACY,
     },
     takes=dict.fromkeys(("dba", "hide", "flood", "frame"), _IMAGES)
-    | dict.fromkeys(("chameleon", "3dfed", "label-flip"), _CLASSIFIED),
+    | dict.fromkeys(("chameleon", "3dfed", "label-flip"), CLASSIFIED),
 )
 
 STUDIES = Catalog(

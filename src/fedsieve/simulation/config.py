@@ -180,6 +180,7 @@ class Training(Section):
 class Warmup(Section):
     epochs: NonNegativeInt = 0
     rounds: NonNegativeInt = 0
+    head: bool = Field(default=False, repr=False)  # cached warm-ups are named by the repr
 
 
 class Backdoor(Section):
@@ -321,7 +322,7 @@ _ONLY_FOR = {
     **dict.fromkeys(("data.augment", "data.size", "server.ood", "federation.shift"), ("images",)),
     **dict.fromkeys(("data.categorical", "data.ignore"), ("table",)),
     **dict.fromkeys(("data.text", "data.length", "data.vocabulary"), ("text", "next-token")),
-    **dict.fromkeys(("federation.sole_class", "attack.own_classes"), ("images", "table", "series", "text")),
+    **dict.fromkeys(("federation.sole_class", "attack.own_classes", "warmup.head"), catalog.CLASSIFIED),
     "data.label": ("table", "text"),
     "data.test": ("table", "text", "next-token"),
     "data.split_by": ("table", "series", "text", "next-token"),
