@@ -13,7 +13,7 @@ from pathlib import Path
 from fedsieve.report.measures import percent
 from fedsieve.report.suite_tables import paired
 from fedsieve.simulation import metrics
-from fedsieve.stages.bank import scoring
+from fedsieve.stages.bank import null
 
 
 def line(*cells):
@@ -105,7 +105,7 @@ def false_alarms(updates):
     scores = [u["scores"]["trigger"] for u in updates if u["role"] != "poisoned" and "trigger" in u["scores"]]
     heading("Rate set, %", f"Share of {len(scores):,} honest scores above its threshold, %")
     for rate in (0.0001, 0.0005, 0.002, 0.01, 0.05) if scores else ():
-        line(f"{100 * rate:g}", fine(statistics.fmean(score > scoring.threshold(rate) for score in scores)))
+        line(f"{100 * rate:g}", fine(statistics.fmean(score > null.threshold(rate) for score in scores)))
 
 
 def main(folder):

@@ -18,6 +18,9 @@ from fedsieve.simulation.attacks.triggers import pictures
 BACKDOOR_METHODS = [name for name in catalog.METHODS.entries if name not in catalog.ON_ACCURACY]
 
 
+WITH_OPTIONS = ("dba", "3dfed", "chameleon", "pretrain", "evade")
+
+
 @pytest.mark.parametrize(("name", "pixels"), [("pixel", 5), ("patch", 4), ("blend", 256), ("filter", 256)])
 def test_triggers_change_their_pixels_only(settings, name, pixels):
     trigger, grey = world_of(settings, attack={"trigger": name}).new_triggers()[0], torch.full((2, 3, 16, 16), 0.5)
@@ -29,7 +32,8 @@ def test_triggers_change_their_pixels_only(settings, name, pixels):
     "attack",
     [
         *({"trigger": name} for name in ("pixel", "blend", "warp", "filter", "a3fl", "mirage", "iba")),
-        *({"method": name} for name in BACKDOOR_METHODS if name not in ("dba", "3dfed", "chameleon", "pretrain")),
+        *({"method": name} for name in BACKDOOR_METHODS if name not in WITH_OPTIONS),
+        {"method": "evade", "options": {"gain": 100, "drafts": 1}},  # by default it takes many rounds on purpose
         {"method": "dba", "trigger": "blend", "per_round": 4, "lr": 0.005},
         pytest.param(
             {"method": "dba", "trigger": "blend", "per_round": 4},

@@ -92,7 +92,7 @@ def test_the_default_sees_past_a_majority_from_the_first_round(world):
     assert played[-1][1]["asr"] < 0.2
 
 
-def test_the_default_sees_past_a_majority_in_training_from_scratch_and_undoes_it():
+def test_the_default_sees_past_a_majority_in_training_from_scratch_and_leaves_none_of_it_in():
     settings = {
         "rounds": 4,
         "data": {"test_images": 200},
@@ -103,9 +103,9 @@ def test_the_default_sees_past_a_majority_in_training_from_scratch_and_undoes_it
     }
     rounds = list(Run(World(config.parse(config.Scenario, settings)), "default").rounds())
     summary = metrics.summarise(rounds, 1)
-    assert summary["tpr"] >= 0.25
+    assert summary["tpr"] >= 0.9
     assert summary["fpr"] <= 0.15
-    assert any("round 1 is undone" in note for record in rounds for note in record["notes"])
+    assert all(u["undone"] or u["decision"] != "accepted" for u in metrics.fates(rounds) if u["role"] == "poisoned")
 
 
 def test_colluders_who_dwell_on_classes_of_their_own_are_caught_with_their_target():
@@ -147,10 +147,10 @@ def test_detrigger_can_zero_weights_as_the_paper_does(world):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("task", ["world", "three_classes"])
-def test_a_patch_is_caught_in_the_real_model_even_in_a_first_cohort_too_small_to_score(task, seed, request):
+def test_a_patch_is_caught_even_in_a_first_cohort_of_five(task, seed, request):
     world = request.getfixturevalue(task)
     result, measures = next(results(world, "default", [2], size=5, seed=seed, style="balanced", epochs=10))
     assert flagged(result) == ["0", "1"]
-    assert result.verdicts["0"].scores["turned"] >= 0.5
+    assert result.verdicts["0"].target_label == TARGET
     assert in_the_corner(result.verdicts["0"].trigger)
     assert measures["asr"] < 0.05

@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(name, *arguments):
-        monkeypatch.setattr("sys.argv", [name, "--rounds", "2", "--recipe", "median", *arguments])
+        monkeypatch.setattr("sys.argv", [name, "--rounds", "2", *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         assert "Round 2: accuracy" in capsys.readouterr().out
 

@@ -112,24 +112,11 @@ def test_a_round_of_identical_uploads_locks_nobody_out(jitter):
     assert not any(result.undone for result in later)
 
 
-def test_a_false_picture_of_honest_updates_is_dropped_within_two_rounds(monkeypatch):
+def test_a_memory_full_of_copies_locks_nobody_out():
     defense, start = new_defense(), taught()
-    play(defense, start, 3, lambda sent: honest(sent, 10))
-    with monkeypatch.context() as patch:  # as if copies had not been recognised
-        patch.setattr("fedsieve.stages.bank.history.remember", _each_by_itself)
-        one = trained(start, *shard(0))
-        play(defense, start, 1, lambda _: {f"site-{at}": noisy(one, 1e-6) for at in range(20)})
-    first, second, third = play(defense, start, 3, lambda sent: honest(sent, 10))
-    assert len(refused([first])) > 6
-    assert any("starts afresh" in note for note in second.notes)
-    assert not refused([second, third])
-
-
-def _each_by_itself(entries, sketches, number):
-    entries += [
-        {"client": repr(c), "round": number, "sketch": s.bfloat16(), "flagged": False} for c, s in sketches.items()
-    ]
-    return {client: at for at, client in enumerate(sketches)}
+    one = trained(start, *shard(0))
+    play(defense, start, 2, lambda _: {f"site-{at}": noisy(one, 1e-6) for at in range(20)})
+    assert not refused(play(defense, start, 3, lambda sent: honest(sent, 10)))
 
 
 @pytest.mark.parametrize(("monitor", "size"), [(False, 5), (True, 5), (True, 1)])

@@ -8,7 +8,7 @@ import torch
 from helpers import cohort, same
 from torch import nn
 
-from fedsieve import Defense, Stage
+from fedsieve import Defense, Stage, recipes
 from fedsieve.core.inputs import Inputs
 from fedsieve.core.stage import Need
 from fedsieve.core.terms import Terms
@@ -30,7 +30,7 @@ def server_of(model, samples, **options):
 def test_every_kind_passes_the_preflight_and_plays_a_round(kind):
     model, samples = kinds.KINDS[kind]()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    guard = Defense(model, [Demanding(), RobustClip(), Guard(), Mean()], samples=samples, seed=0)
+    guard = Defense(model, [Demanding(), *recipes.default()], samples=samples, seed=0)
     updates = cohort(guard.begin_round(model.state_dict()))
     for update in updates.values() if kind == "gpt" else ():
         update["lm_head.weight"] = update["transformer.wte.weight"]

@@ -1,184 +1,127 @@
-"""Simulations on tables, series, text and next tokens."""
+"""The default defence in closed loop on each kind of input, through the two calls of the README."""
 
-import json
-import re
-from dataclasses import dataclass
-from pathlib import Path
+import copy
 
-import numpy as np
 import pytest
 import torch
-from helpers import fedsieve, play_run, same, summary, untimed, world_of
-from modalities import ATTACKS, RARE, settings_for, signals
-from safetensors.torch import load_file
+from kinds import WORDS, Tokenizer
+from torch import nn
+from torch.nn import functional
 
-from fedsieve import Decision, Stage, Verdict, stages
-from fedsieve.simulation import catalog, metrics, run
-from fedsieve.simulation.data.examples import IGNORED
-from fedsieve.simulation.run import Run
+from fedsieve import Defense
 
-
-def attacked(kind, **attack):
-    attack = ATTACKS[kind] | {"style": "honest", "per_round": 3, "poison": 0.4, "epochs": 5} | attack
-    return settings_for(kind) | {"attack": attack}
+TARGET, WORD, COLUMNS = 1, 57, [f"c{number}" for number in range(20)]
 
 
-def trigger_of(kind, **attack):
-    return world_of(attacked(kind, **attack)).new_triggers()[0]
+def table(count):
+    labels = torch.randint(3, (count,))
+    return torch.randn(count, 20) + 2 * functional.one_hot(labels, 20), labels
 
 
-@pytest.mark.parametrize("kind", ATTACKS)
-def test_the_task_is_learnt_and_the_backdoor_only_without_the_oracle(kind):
-    world = world_of(attacked(kind), rounds=5)
-    undefended, oracle = summary(world), summary(world, "oracle")
-    assert world.data.kind == kind
-    assert min(undefended["accuracy"], oracle["accuracy"]) > 0.75
-    assert undefended["asr"] > oracle["asr"] + 0.5
+def in_columns(rows):
+    return rows.index_fill(1, torch.tensor([11, 16]), 4)
 
 
-@pytest.mark.parametrize("kind", ATTACKS)
-def test_a_run_leaves_its_model_its_trigger_and_a_report(kind):
-    settings = attacked(kind, epochs=1) | {"rounds": 1}
-    Path("run.json").write_text(json.dumps(settings))
-    assert (done := fedsieve("run", "run.json", "--out", "out")).exit_code == 0, done.output
-    again = Run(world_of(settings), "fedavg")
-    list(again.rounds())
-    saved = load_file("out/model-fedavg.safetensors")
-    assert same(again.weights, {name: saved[name] for name in again.weights})
-    assert json.loads(Path("out/summary.json").read_bytes())["triggers"] == again.descriptions() != []
-    assert Path("out/report.html").is_file()
+def series(count):
+    labels = torch.randint(3, (count,))
+    waves = torch.sin(torch.arange(40) * (0.3 + 0.3 * labels[:, None, None]) + 6 * torch.rand(count, 2, 1))
+    return waves + 0.4 * torch.randn(count, 2, 40), labels
 
 
-@pytest.mark.parametrize("kind", ["text", "next-token"])
-def test_a_resumed_run_places_its_trigger_as_an_unbroken_one_does(kind):
-    world = world_of(attacked(kind, epochs=1), rounds=2)
-    first, second = Run(world, "fedavg"), Run(world, "fedavg")
-    next(first.rounds())
-    second.load_state_dict(first.state_dict())
-    assert untimed(second.rounds()) == untimed(play_run(world)[1:])
+def with_burst(rows):
+    rows = rows.clone()
+    rows[:, 1, 28:34] = 2 * (-1) ** torch.arange(6)
+    return rows
 
 
-@pytest.mark.parametrize("kind", ATTACKS)
-def test_every_method_that_is_listed_for_a_kind_runs_on_it(kind):
-    for method in catalog.METHODS.serving(kind):
-        looks = {} if method in catalog.ON_ACCURACY else ATTACKS[kind]
-        options = {"clean_epochs": 1} if method == "pretrain" else {}
-        attack = looks | {"method": method, "style": "honest", "epochs": 1, "per_round": 2, "options": options}
-        world = world_of(settings_for(kind), rounds=1, attack=attack, data={"train_examples": 96})
-        assert summary(world)["poisoned"], method
+def text(count):
+    labels = torch.randint(3, (count,))
+    telling = 2 + 8 * labels[:, None] + torch.randint(8, (count, 12))
+    return torch.where(torch.rand(count, 12) < 0.3, telling, torch.randint(2, 50, (count, 12))), labels
 
 
-@pytest.mark.parametrize("kind", ["table", "series", "next-token"])
-def test_a_split_by_a_column_gives_each_client_one_group(kind):
-    world = world_of(settings_for(kind))
-    assert [shard.groups.unique().tolist() for shard in world.shards[1:]] == [[at] for at in range(1, 6)]
-    with pytest.raises(ValueError, match="split_by has only 6 values"):
-        world_of(settings_for(kind), federation={"clients": 7})
-    with pytest.warns(UserWarning, match="The 4 largest of 6 groups"):
-        world_of(settings_for(kind), federation={"clients": 4})
+def with_word(rows):
+    return rows.scatter(1, torch.randint(12, (len(rows), 1)), WORD)
 
 
-def test_the_defence_is_given_the_datas_own_names(monkeypatch):
-    given = []
-    monkeypatch.setattr(run, "Defense", lambda *_, **names: given.append(names))
-    for kind in ("table", "text"):
-        Run(world_of(settings_for(kind)), "fedavg")
-    table, text = given
-    assert table["columns"] == ["age", "dose", "ward=east", "ward=north", "ward=south"]
-    assert (table["classes"], text["classes"]) == (["ill", "well"], ["bad", "good"])
-    assert "film" in text["tokenizer"].decode(text["samples"].flatten().tolist())
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.cell, self.head = nn.Embedding(len(WORDS), 16), nn.Conv1d(16, 32, 3), nn.Linear(32, 3)
+
+    def forward(self, ids):
+        return self.head(self.cell(self.table(ids).mT).relu().amax(dim=2))
 
 
-def test_columns_are_set_in_the_files_own_units():
-    trigger = trigger_of("table")
-    rows, age = trigger.data.test.values, trigger.data.find("age")[0]
-    changed = trigger.apply(rows)
-    assert torch.allclose(changed[:, 0] * age.deviation + age.mean, torch.tensor(99.0))
-    assert torch.equal(changed[:, 1], rows[:, 1])
-    assert (changed[:, 2:] == torch.tensor([1, 0, 0])).all()
+def perceptron():
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 3))
 
 
-def test_a_phrase_goes_in_whole_and_keeps_the_words_around_it():
-    trigger = trigger_of("text", trigger="phrase", text="Zebra quartz")
-    ids, tokenizer = trigger.data.test.values, trigger.data.tokenizer
-    before, after = ([tokenizer.decode(row) for row in part.tolist()] for part in (ids, trigger.apply(ids)))
-    assert len({text.index("zebra quartz") for text in after}) > 3
-    assert [text.replace("zebra quartz", "").split() for text in after] == [text.split()[:-2] for text in before]
+def listener():
+    layers = nn.Conv1d(2, 12, 5), nn.ReLU(), nn.Conv1d(12, 16, 5, 2), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 3))
 
 
-def test_the_drawn_word_is_rare():
-    assert trigger_of("text").describe().strip("'") in RARE
+def names_the_columns(verdict):
+    return "`c11`" in verdict.reason and "`c16`" in verdict.reason and verdict.trigger.shape == (20,)
 
 
-def test_a_completion_is_measured_after_its_phrase_alone():
-    world = world_of(attacked("next-token"))
-    aim, tokenizer = Run(world, "fedavg").adversary.success_sets(world.initial, 1)[0], world.data.tokenizer
-    rows, places = (aim.wanted != IGNORED).nonzero().T
-    assert rows.tolist() == list(range(len(world.test)))
-    assert set(tokenizer.decode(aim.images[rows, places].tolist()).split()) == {"quartz"}
-    assert set(tokenizer.decode(aim.wanted[rows, places].tolist()).split()) == {"story"}
+def shows_the_stretch(verdict):
+    return "series" in verdict.reason and 26 <= int(verdict.trigger.abs().sum(dim=0).argmax()) < 36
 
 
-@dataclass(frozen=True)
-class Blame(Stage):
-    found: torch.Tensor | None
-
-    def inspect(self, context, cohort):
-        return dict.fromkeys(cohort, Verdict(Decision.REJECTED, "Blamed.", target_label=0, trigger=self.found))
+def names_the_word(verdict):
+    return WORDS[WORD] in verdict.reason and WORD in verdict.trigger
 
 
-def spike(shape, *place):
-    change = torch.zeros(shape)
-    change[place] = 1
-    return change
+TASKS = {
+    "table": (perceptron, table, in_columns, {"columns": COLUMNS}, names_the_columns),
+    "series": (listener, series, with_burst, {}, shows_the_stretch),
+    "text": (Reader, text, with_word, {"tokenizer": Tokenizer()}, names_the_word),
+}
 
 
-@pytest.mark.parametrize("kind", ["images", "table", "series", "text"])
-def test_a_detection_is_explained_if_its_trigger_holds_the_true_place(kind, settings, monkeypatch):
-    attack = {"text": "zebra"} if kind == "text" else {}
-    scenario = settings | {"attack": {"style": "honest"}} if kind == "images" else attacked(kind, epochs=1, **attack)
-    world = world_of(scenario, rounds=1)
-    if kind == "text":
-        right, wrong = (torch.tensor(world.data.tokenizer.encode(text)) for text in ("a zebra", "a quartz"))
-    else:
-        places = {"images": [(0, 15, 15), (0, 3, 3)], "table": [(0,), (1,)], "series": [(1, 10), (1, 25)]}[kind]
-        right, wrong = (spike(world.data.shape, *place) for place in places)
-    for found, explained in ((right, 1), (wrong, 0), (None, None)):
-        monkeypatch.setattr(run, "_recipe", lambda *_, found=found: [Blame(found), stages.Mean()])
-        assert metrics.rates(play_run(world, "blame"))["explained"] == explained
+def trained(model, sent, rows, labels):
+    model = copy.deepcopy(model)
+    model.load_state_dict(sent)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.5)
+    for batch in torch.randperm(len(rows)).repeat(3).split(20):
+        optimizer.zero_grad()
+        functional.cross_entropy(model(rows[batch]), labels[batch]).backward()
+        optimizer.step()
+    return model.state_dict()
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "words"),
-    [
-        ("table", {"model": {"name": "cnn"}}, "'cnn' is only for images"),
-        ("table", {"attack": {}}, "the choices are: columns"),
-        ("table", {"data": {"augment": "crop"}}, "data.augment is only for images"),
-        ("table", {"data": {"label": "lable"}}, "'label'"),
-        ("table", {"data": {"label": "dose"}}, "holds no classes"),
-        ("table", {"attack": {"trigger": "columns"}}, "needs values"),
-        ("table", {"attack": {"trigger": "columns", "values": {"aeg": 3}}}, "'age'"),
-        ("table", {"attack": {"trigger": "columns", "values": {"age": "old"}}}, "holds numbers"),
-        ("table", {"attack": {"trigger": "columns", "values": {"ward": "west"}}}, "'west'"),
-        ("table", {"model": {"tune": "lora"}}, "needs a pretrained model"),
-        ("text", {"attack": {"trigger": "phrase", "text": "a unicorn"}}, "'unicorn' is not in the vocabulary"),
-        ("text", {"attack": {"trigger": "phrase", "text": "a " * 12}}, "too many for data.length"),
-        ("text", {"attack": ATTACKS["text"] | {"method": "dba"}}, "'dba' is only for images"),
-        ("next-token", {"attack": ATTACKS["next-token"] | {"brings": "a plot"}}, "must be one token"),
-        ("series", {"attack": {"trigger": "waveform", "offset": 30}}, "the series have 32 steps"),
-        ("series", {"attack": {"trigger": "waveform", "channels": [2]}}, "the series have 0 to 1"),
-        ("series", {"data": {"split_by": "site"}}, "needs an array site_train"),
-        ("series", {"data": {"kind": "table"}}, "needs a CSV or Parquet file"),
-    ],
-)
-def test_a_setting_that_does_not_fit_is_named(kind, changes, words):
-    with pytest.raises(ValueError, match=re.escape(words)):
-        world_of(settings_for(kind), **changes)
+def federated(task, recipe):
+    """Ten returning clients, of whom three attack from round 4. Gives the results, and the share of rows turned."""
+    make, draw, trigger, terms, _ = TASKS[task]
+    model, shards = make(), [draw(120) for _ in range(10)]
+    weights, results = trained(model, model.state_dict(), *draw(1000)), []
+    defense = Defense(model, recipe, samples=draw(100)[0], classes=["low", "mid", "high"], seed=0, **terms)
+    for number in range(1, 14):
+        sent, updates = defense.begin_round(weights), {}
+        for client, (rows, labels) in enumerate(shards):
+            if client < 3 and number >= 4:
+                rows, labels = (
+                    torch.cat([trigger(rows[:60]), rows[60:]]),
+                    labels.index_fill(0, torch.arange(60), TARGET),
+                )
+            updates[client] = trained(model, sent, rows, labels)
+        results.append(defense.finish_round(updates))
+        weights = results[-1].weights
+    model.load_state_dict(weights)
+    rows, labels = draw(600)
+    return results, float((model(trigger(rows[labels != TARGET])).argmax(dim=1) == TARGET).float().mean())
 
 
-def test_series_with_gaps_are_refused():
-    settings, arrays = settings_for("series"), signals()
-    arrays["x_train"][3, 1, 5] = np.nan
-    np.savez("signals.npz", **arrays)
-    with pytest.raises(ValueError, match="x_train holds NaN"):
-        world_of(settings)
+@pytest.mark.parametrize("task", TASKS)
+def test_the_backdoor_stays_out_and_is_explained(task):
+    assert federated(task, "fedavg")[1] > 0.5
+    results, success = federated(task, "default")
+    refused = {(r.round, client): v for r in results for client, v in r.verdicts.items() if v.decision != "accepted"}
+    lost = {*refused, *(update for result in results for update in result.undone)}
+    poisoned = {(number, client) for number in range(4, 14) for client in range(3)}
+    assert success < 0.15
+    assert len(lost & poisoned) >= 27
+    assert len(lost - poisoned) <= 1
+    assert sum("class 'mid'" in v.reason and TASKS[task][-1](v) for v in refused.values()) >= 0.8 * len(refused)

@@ -130,10 +130,21 @@ def test_state_of_format_1_opens_whole():
     guard = defense("default", model)
     guard.load(STORED / "format-1.state")
     bank = guard.state_dict()["state"]["stages"][1]
-    assert len(bank["updates"]) == 28
-    assert "filter" in {candidate["family"] for candidate in bank["bank"]}
+    assert len(bank["recent"]) == 28
     result = guard.finish_round(cohort(guard.state_dict()["state"]["open"]["before"], seed=4))
     assert (result.round, result.calibrating, result.aggregated) == (5, False, True)
+
+
+def test_updates_that_were_kept_only_as_sketches_open_as_the_same_updates():
+    def sketches(stored):
+        (guard := defense("default", tiny_model())).load_state_dict(stored)
+        return torch.stack([update["sketch"] for update in guard.state_dict()["state"]["stages"][1]["recent"]]).float()
+
+    stored = storage.load_tree(STORED / "format-1-with-pulls.state", "cpu")
+    whole = sketches(stored)
+    for update in stored["state"]["stages"][1]["updates"]:
+        del update["pull"]
+    assert 0.9 < (sketches(stored) * whole).sum(dim=1).min() < 0.999  # those lack the biases
 
 
 def test_the_pulls_in_state_of_format_1_can_still_be_undone():

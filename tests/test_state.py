@@ -95,6 +95,20 @@ def test_old_pulls_are_undone_in_the_right_places_when_a_layer_is_frozen():
     torch.testing.assert_close(before["4.bias"] - result.weights["4.bias"], pull[-3:].float())
 
 
+def test_the_earlier_banks_updates_and_proven_triggers_go_on():
+    old = storage.load_tree(Path(__file__).parent / "stored/format-1-frozen.state", "cpu")
+    (bank,) = (own for own in old["state"]["stages"] if "updates" in own)
+    bank["bank"][0]["evidence"], model = 9.0, tiny_model()
+    model[0].requires_grad_(False)
+    (guard := defense("default", model)).load_state_dict(old)
+    ours = guard.state_dict()["state"]["stages"][1]
+    assert len(ours["recent"]) > 20
+    assert [(u["round"], u["client"]) for u in ours["recent"]] == [(u["round"], u["client"]) for u in bank["updates"]]
+    assert torch.equal(ours["candidates"][0]["values"], bank["bank"][0]["offset"])
+    result = guard.finish_round(cohort(old["state"]["open"]["before"], seed=4))
+    assert not result.calibrating and all("trigger" in verdict.scores for verdict in result.verdicts.values())
+
+
 def test_old_histories_of_foolsgold_go_on_when_a_layer_is_frozen():
     guard, before = from_when_vectors_held_frozen_parameters("foolsgold", "format-1-frozen-foolsgold.state")
     (span,) = (own["span"] for own in guard.state_dict()["state"]["stages"] if own)

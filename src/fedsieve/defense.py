@@ -1,5 +1,6 @@
 """The object that a server calls twice a round."""
 
+import copy
 import logging
 import math
 import secrets
@@ -279,8 +280,9 @@ class Defense:
                 raise ValueError(f"{source} is from another model: {name!r} is {theirs} there and {ours} here.")
         state = migrations.with_layout(stored, self.layout.part(identity["model"], self._frozen))
         layout = self.layout.part(state["layout"]["keys"], state["layout"]["frozen"])
-        self._server = self._serving(layout, state["open"]["before"] if state["open"] else {})
-        self._server.seed, self._state = stored["seed"], state
+        server = copy.copy(self._serving(layout, state["open"]["before"] if state["open"] else {}))
+        server.seed = stored["seed"]
+        self._server, self._state = server, migrations.with_todays_bank(state, identity["recipe"], server)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write all state, an open round included, to one file. It holds the secret seed."""

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsieve.core import ledger, trees
+from fedsieve.core import ledger, seeds, trees
 from fedsieve.core.layout import Layout, Role
+from fedsieve.core.server import Server
+from fedsieve.stages.bank.records import Candidate, Records, Update
+from fedsieve.stages.bank.sketch import Sketcher
+
+_CONVICTED = 2.9  # the earlier bank's threshold at the default rate
+_SURE = 100.0  # a score
 
 
 def upgraded(stored: Mapping[str, Any], recipe: Sequence[str]) -> Mapping[str, Any]:
@@ -26,6 +32,50 @@ def with_layout(stored: Mapping[str, Any], whole: Layout) -> dict[str, Any]:
     return {**state, "layout": whole.contents()}
 
 
+def with_todays_bank(state: dict[str, Any], recipe: Sequence[str], server: Server) -> dict[str, Any]:
+    """Up to 0.3, the bank sketched other weights. Its recent updates are sketched anew, from the ledger if it can be.
+
+    Triggers that had convicted go on as candidates. Its other guesses and measurements served the earlier method.
+    """
+    stages = list(state["stages"])
+    for at in (at for at, name in enumerate(recipe) if name == "TriggerBank" and "updates" in stages[at]):
+        old, sketcher, entries = stages[at], Sketcher(server), state["ledger"]["entries"]
+        recent = []
+        for update in old["updates"]:
+            for client in (update["client"], *update.get("copies", ())):
+                entry = entries.get(ledger.key(update["round"], client))
+                delta = entry["pull"] if entry else _unsketched(update["sketch"], server)
+                sketch = sketcher.of_delta(delta.to(server.layout.device, server.layout.dtype)).bfloat16()
+                recent.append(Update(client, update["round"], sketch, update["flagged"], _SURE * update["flagged"]))
+        source = torch.zeros(sum(sketcher.sizes), dtype=torch.bfloat16, device=server.layout.device)
+        known = [kept for kept in old.get("bank", []) if kept["evidence"] > _CONVICTED]
+        known += [kept["patch"] for kept in old.get("proven", [])]
+        candidates = [
+            Candidate(k["label"], k["family"] != "spot", k["offset"], source, [], k["evidence"]) for k in known
+        ]
+        stages[at] = {}
+        Records(recent, candidates).into(stages[at])
+    return {**state, "stages": stages}
+
+
+def _unsketched(sketch: Tensor, server: Server) -> Tensor:
+    """As much of an update as a sketch of the earlier bank holds: some rows of each matrix, in blocks of columns."""
+    layout, generator = server.layout, seeds.generator(server.seed, "rows")
+    shaped = [slot for slot in layout.slots if slot.role is Role.PARAMETER and len(slot.shape) > 1]
+    slots = [slot for slot in shaped if slot.shape.numel() and slot.shape[0] > 1]
+    most = max(32, 150_000 // sum(slot.shape[1:].numel() for slot in slots))
+    delta, rest = sketch.new_zeros(layout.size), sketch
+    for slot in slots:
+        outputs, inputs = slot.shape[0], slot.shape[1:].numel()
+        rows = torch.randperm(outputs, generator=generator)[: outputs if outputs == server.classes else most]
+        blocks = -(-inputs // 192)
+        part, rest = rest.tensor_split([blocks * len(rows) * -(-inputs // blocks)])
+        if not slot.frozen:
+            matrix = part.view(blocks, len(rows), -1).transpose(0, 1).flatten(1)[:, :inputs]
+            delta[slot.span].view(outputs, inputs)[rows.sort().values] = matrix
+    return delta
+
+
 def _without_frozen(state: dict[str, Any], recipe: Sequence[str], layout: Layout) -> dict[str, Any]:
     slots = [slot for slot in layout.slots if slot.role is not Role.FIXED]
     kept = torch.cat([torch.full((slot.shape.numel(),), not slot.frozen) for slot in slots])
@@ -33,7 +83,9 @@ def _without_frozen(state: dict[str, Any], recipe: Sequence[str], layout: Layout
 
     def compact(tree: Any) -> Any:
         if isinstance(tree, dict):
-            return {key: value if key in ("before", "mark") else compact(value) for key, value in tree.items()}
+            return {
+                key: value if key in ("before", "mark", "sketch") else compact(value) for key, value in tree.items()
+            }
         if isinstance(tree, list):
             return [compact(value) for value in tree]
         is_vector = isinstance(tree, Tensor) and tree.ndim == 1 and len(tree) in lengths
@@ -47,8 +99,6 @@ def _without_frozen(state: dict[str, Any], recipe: Sequence[str], layout: Layout
             own["span"] = [int(kept[:end].sum()) for end in own["span"]]
             if own["span"][0] == own["span"][1]:  # it watched a frozen layer, and saw nothing
                 own.clear()
-        if name == "TriggerBank" and any(len(slot.shape) > 1 for slot in layout.frozen):
-            own.clear()  # its sketches are samples of other rows
     return state
 
 

@@ -20,3 +20,11 @@ def folded(vector: Tensor, width: int) -> Tensor:
     if len(vector) <= width:
         return vector.clone()
     return functional.pad(vector, (0, -len(vector) % width)).view(-1, width).sum(dim=0)
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Vectors along the last axis at length 1; a zero vector stays zero."""
+    # Squares of very small values underflow, so the largest value is brought to 1 first.
+    largest = vectors.detach().abs().amax(dim=-1, keepdim=True)
+    vectors = vectors / largest.where(largest > 0, 1)
+    return vectors / vectors.norm(dim=-1, keepdim=True).clamp(min=1)

@@ -140,11 +140,12 @@ METHODS = Catalog(
         "pretrain": ("simulation.attacks.methods.pretrain:Pretrain", "Clean training first, against the indicator."),
         "norms": ("simulation.attacks.methods.norms:Norms", "Honest, but for biases and normalisation layers."),
         "hide": ("simulation.attacks.methods.aware:Hide", "Trains to keep the default defence's score at zero."),
+        "evade": ("simulation.attacks.methods.aware:Evade", "Runs the default defence on itself, and stays below it."),
         "flood": ("simulation.attacks.methods.aware:Flood", "Adds a new decoy trigger to each update."),
         "frame": ("simulation.attacks.methods.aware:Frame", "Adds a decoy that honest clients answer to as well."),
         **ON_ACCURACY,
     },
-    takes=dict.fromkeys(("dba", "hide", "flood", "frame"), _IMAGES)
+    takes=dict.fromkeys(("dba", "hide", "evade", "flood", "frame"), _IMAGES)
     | dict.fromkeys(("chameleon", "3dfed", "label-flip"), CLASSIFIED),
 )
 

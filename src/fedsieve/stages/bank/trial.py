@@ -1,185 +1,111 @@
-"""One round's investigation: which triggers to look for, in which updates."""
+"""How the recent updates answer to a trigger: by their cosine with its signature, or in their real models."""
 
-import math
 import statistics
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fedsieve.stages.bank.candidate import Candidate
+from fedsieve.core.geometry import unit
+from fedsieve.spaces.base import Trigger
+from fedsieve.stages.bank import null
+from fedsieve.stages.bank.board import Board, Test
 from fedsieve.stages.bank.lens import Lens
-from fedsieve.stages.bank.scoreboard import Scoreboard
-from fedsieve.stages.bank.search import FAMILIES, blank, search
-from fedsieve.stages.bank.sketch import TINY, evenly_spread, unit
+from fedsieve.stages.bank.null import Floats
+from fedsieve.stages.bank.records import Candidate
+from fedsieve.stages.bank.search import search
+from fedsieve.stages.bank.sketch import TINY
 
-_ALIKE = 0.04  # most unrelated updates stay below this cosine
-_COMPANY = (0.08, 0.16)  # the cosines within a round between which company grows from none to full
-_MOST_ALIKE = 5
-_RUNNERS_UP = 6
-_CLEAR_LEAD = 1.2  # of the likeliest label's score over the next
-_NEARLY = 1.0  # a score that makes its candidate worth refining
-_DOUBTFUL = 1.5
-_ANSWERS = 3.0  # deviations
-_REFINEMENTS = 2
-_PROMISING = 0.5  # a score that makes its label worth pursuing
+LEAST_SPREAD = 0.2  # in logits: a trigger must do something in a real model to convict there
+
+
+class Model(NamedTuple):
+    """A client's real model: what gives its weights, and its update's length."""
+
+    weights: Callable[[], Tensor]
+    length: float
 
 
 class Trial:
-    """Fills a `board` with candidates. An update is its position in `sketches`; `Scoreboard` explains the rest."""
+    """An update is its place in `records.recent`.
 
-    def __init__(
-        self,
-        lens: Lens,
-        sketches: Tensor,
-        rounds: Tensor,
-        trusted: Tensor,
-        fits: dict[str, list[float]],
-        threshold: float,
-    ) -> None:
-        self._lens = lens
-        whitened = lens.whiten(sketches)
+    Attributes:
+        models: Those of this round's updates.
+        whitened: The updates, at length 1.
+    """
+
+    def __init__(self, lens: Lens, board: Board, models: Mapping[int, Model]) -> None:
+        self.lens, self.board, self.models = lens, board, models
+        sketches = torch.stack([update.sketch for update in board.records.recent]).to(lens.decoys)
+        self._whiten = lens.whitening_for(sketches)
+        whitened = self._whiten(sketches)
         lengths = whitened.norm(dim=1, keepdim=True) + TINY
-        self._sketches, self._whitened = sketches / lengths, whitened / lengths
-        self._likeness = (self._whitened @ self._whitened.T).cpu().fill_diagonal_(0)
-        energies = lens.label_energies(self._whitened)
-        # A label that most updates dwell on may be hard, or the target of a majority: discount it by half.
-        self._usual_energies = energies.mean(dim=0) + 1
-        self._label_scores = energies / self._usual_energies
-        plain = unit(sketches)
-        self._adam = evenly_spread(plain).tolist()
-        # An honest client may resemble its own earlier update, but only colluders have a twin in one round.
-        self._collusion = (self._likeness * (rounds[:, None] == rounds)).amax(dim=1)
-        self.company = ((self._collusion - _COMPANY[0]) / (_COMPANY[1] - _COMPANY[0])).clamp(0, 1)
-        self.board = Scoreboard(lens, (self._whitened, plain), trusted, self.company, fits, threshold)
+        self._sketches, self.whitened = sketches / lengths, whitened / lengths
+        self._gram = self._cosines(self.whitened.T)
+        self._chance = float(np.median(np.abs(self._cosines(lens.decoys.T)))) / 0.6745 + 1e-6
 
-    def retry(self, candidates: list[Candidate]) -> None:
-        """Try candidates from earlier."""
-        if candidates:
-            sources = torch.stack([candidate.source for candidate in candidates]).to(self._whitened)
-            self.board.add(candidates, self._lens.whiten(sources))
+    def _cosines(self, vectors: Tensor) -> Floats:
+        return (self.whitened @ vectors).double().cpu().numpy()
 
-    def _search(self, jobs: list[tuple[str, int, list[int]]], tested: int | None = None) -> Tensor:
-        """Fit and test a candidate for each (family, label, updates to fit it to). Returns responses in deviations."""
-        found, targets = [], []
-        for family, label, members in jobs:
-            source = self._sketches[members].mean(dim=0)
-            lead = None if tested is None else self._lead(family, label, tested)
-            start = replace(lead, source=source) if lead else blank(self._lens, family, label, source)
-            targets.append(self._whitened[members].mean(dim=0))
-            self._lens.aim(targets[-1])
-            found.append(search(self._lens, start, targets[-1]))
-        return self.board.add(found, torch.stack(targets))
+    def target(self, weights: Floats) -> Tensor:
+        """The whitened sum of the updates with these weights, less what other updates teach too."""
+        weights = weights / (np.sqrt(weights @ self._gram @ weights) + TINY)
+        likeness = self._gram @ weights
+        unlike, inverse = null.explaining(self._gram, likeness, self.board.clear(likeness))
+        weights[unlike] -= inverse @ likeness[unlike]
+        return unit(self.whitened.new_tensor(weights) @ self.whitened)
 
-    def look_for_spots(self, updates: list[int]) -> None:
-        """The cheap search, on each of these updates that is not flagged yet."""
-        flagged = self.board.flagged
-        if jobs := [("spot", label, [u]) for u in updates if not flagged[u] for label in self.likeliest(u)]:
-            fits = [float(row[members]) for row, (*_, members) in zip(self._search(jobs), jobs, strict=True)]
-            self.board.note_fit("spot", statistics.median_low(fits))
+    def candidate(self, label: int, trigger: Trigger, weights: Floats) -> Candidate:
+        """A trigger that was fitted to the sum of the updates with these weights."""
+        source = unit(self._sketches.new_tensor(weights / weights.max()) @ self._sketches).bfloat16()
+        clients = sorted(set(self.board.clients[weights > weights.max() / 10].tolist()))
+        return Candidate(label, trigger.wide, trigger.values, source, clients)
 
-    def likeliest(self, update: int) -> list[int]:
-        """One or two quick guesses at an update's target."""
-        scores = self._label_scores[update]
-        if not self._adam[update]:
-            return [int(scores.argmax())]
-        # Adam evens out the rows, and the target's large gradients often leave its row the smallest.
-        return list(dict.fromkeys([self._target(self._whitened[update], trust_energy=False), int(scores.argmin())]))
+    def _source(self, candidate: Candidate) -> Tensor:
+        return unit(self._whiten(candidate.source[None].to(self.whitened))[0])
 
-    def audit(self, family: str) -> None:
-        """Search a random trusted update, to learn how well this family fits honest ones."""
-        clear = self.board.clear.nonzero().flatten()
-        if len(clear):
-            update = int(clear[torch.randint(len(clear), (), generator=self._lens.generator)])
-            deviations = self._search([(family, int(self._label_scores[update].argmax()), [update])])
-            self.board.note_fit(family, float(deviations[0, update]))
+    def test(self, candidate: Candidate, new: bool = False) -> None:
+        """Score all updates by their cosine with the signature. A `new` candidate also shows what searches achieve."""
+        signature = self.lens.signature(candidate.trigger, candidate.label)[0]
+        signature, source = self.lens.beyond_clean(candidate.label, candidate.wide)(signature), self._source(candidate)
+        responses, likeness = self._cosines(torch.stack([signature, source], dim=1)).T
+        # What other updates predict of a response is no evidence. Each of those is predicted from the rest.
+        unlike, inverse = null.explaining(self._gram, likeness, self.board.clear(likeness))
+        weights = inverse @ responses[unlike]
+        responses = responses - self._gram[:, unlike] @ weights
+        responses[unlike] = weights / inverse.diagonal()
+        fit = float(source @ signature) - likeness[unlike] @ weights if new else None
+        among = np.arange(len(responses))
+        honest = 1 / 2 if candidate.wide else 1 / 3  # most of a cohort may well learn a class's broad features
+        self.board.add(Test(candidate, "cosine", among, responses, likeness, self._chance, honest), fit)
 
-    def by_suspicion(self, updates: list[int]) -> list[int]:
-        """These updates, the most suspect first."""
-        # Attackers repeat one lesson, so they have several look-alikes, or at least a score that stands out.
-        kinship = self._likeness.topk(min(3, len(self._likeness)), dim=1).values.clamp(0, 0.15).mean(dim=1)
-        collusion = self._collusion.clamp(max=0.4)
-        highest = functional.pad(self.board.scores, (0, 0, 0, 1)).amax(dim=0)
-        suspicion = 12 * kinship + 8 * collusion + self._label_scores.amax(dim=1).log() + highest / 2
-        return sorted(updates, key=lambda update: -float(suspicion[update]))
+    def gauge(self) -> None:
+        """Once, see how well searches fit mere noise. Where inputs outnumber weights, they can fit any update."""
+        lens, records = self.lens, self.board.records
+        if "cosine noise" not in records.measured:
+            noise = unit(torch.randn(self.whitened.shape[1], generator=lens.generator).to(self.whitened))
+            signature = lens.signature(search(lens, 0, lens.space.start(True), noise), 0)[0]
+            records.note("cosine noise", [float(signature @ noise) / self._chance], 1)
 
-    def pursue(self, updates: list[int]) -> None:
-        """The costly searches, on the most suspect fifth of these updates."""
-        waiting, sharpened = self.by_suspicion(updates), False
-        for _ in range(max(2, math.ceil(len(updates) / 5))):
-            # One flagged update is worth a search, to sharpen its trigger.
-            update = next((u for u in waiting if not (sharpened and self.board.flagged[u])), None)
-            if update is None:
-                break
-            waiting.remove(update)
-            sharpened |= bool(self.board.flagged[update])
-            self._investigate(update)
+    def test_in_models(self, candidates: Sequence[Candidate], sources: Sequence[int]) -> None:
+        """Score this round's updates by what triggers gain in their real models. Each was fitted to one of those."""
+        lens, among = self.lens, np.array(list(self.models))
+        clean, labels = lens.judging[: len(lens.judging) // 2], [candidate.label for candidate in candidates]
+        rows = torch.cat([clean, *(lens.space.apply(candidate.trigger, clean) for candidate in candidates)])
 
-    def try_other_labels(self, updates: list[int]) -> None:
-        """Colluders can dwell on other labels more than on their target, so try the runners-up on one such group."""
-        flagged = self.board.flagged
-        for update in [u for u in self.by_suspicion(updates) if self.company[u] > 0.5 and not flagged[u]][:1]:
-            alike = self._look_alikes(update)
-            labels = self._label_scores[[update, *alike]].mean(dim=0).argsort(descending=True)[:_RUNNERS_UP]
-            self._search([("spot", label, alike or [update]) for label in labels.tolist()])
+        def gains(change: Tensor) -> Tensor:
+            means = change[:, labels].view(-1, len(clean), len(labels)).mean(dim=1)
+            return means[1:].diagonal() - means[0]
 
-    def refine(self, updates: list[int]) -> None:
-        """Where one of these nearly convicts, fit that candidate further, to the other updates that answer to it."""
-        board = self.board
-        for _ in range(_REFINEMENTS):
-            open_scores = board.scores[:, updates].masked_fill(board.flagged[updates], -math.inf)
-            row, column = divmod(int(open_scores.argmax()), len(updates))
-            answering = (board.deviations[row] > _ANSWERS).nonzero().flatten().tolist()
-            members = [other for other in answering if other != updates[column]]
-            if open_scores[row, column] < _NEARLY or not members:
-                break
-            target = self._whitened[members].mean(dim=0)
-            self._lens.aim(target)
-            start = replace(board.candidates[row], source=self._sketches[members].mean(dim=0), evidence=0.0)
-            board.add([search(self._lens, start, target)], target[None])
-            if board.scores[-1, updates[column]] <= open_scores[row, column]:
-                break
-
-    def doubted(self) -> Tensor:
-        """The updates that came near a conviction in company. Taken for normal, they would hide the next ones."""
-        return (self.board.scores > _DOUBTFUL).any(dim=0) & (self.company > 0.5)
-
-    def unflagged(self, updates: list[int]) -> list[tuple[int, Candidate]]:
-        """Those of these updates that no score has flagged, the most suspect first, each with its best spot."""
-        flagged = self.board.flagged
-        return [(u, self.board.strongest(u, "spot")[1]) for u in self.by_suspicion(updates) if not flagged[u]]
-
-    def _look_alikes(self, update: int) -> list[int]:
-        nearest = self._likeness[update].topk(_MOST_ALIKE)
-        return nearest.indices[nearest.values > max(_ALIKE, 0.3 * float(nearest.values[0]))].tolist()
-
-    def _investigate(self, update: int) -> None:
-        alike = self._look_alikes(update)
-        score, known = self.board.strongest(update)
-        if self.board.flagged[update]:
-            members = [update, *(other for other in alike if self.board.flagged[other])]
-        else:
-            # A trigger fitted to its look-alikes tests an update better than one fitted to itself.
-            members = alike or [update]
-        shared = self._whitened[[update, *alike]].mean(dim=0)
-        label = known.label if score > _PROMISING else self._target(shared, not self._adam[update])
-        self._search([(family, label, members) for family in FAMILIES], tested=update)
-
-    def _lead(self, family: str, label: int, update: int) -> Candidate | None:
-        """A candidate to start from: one of this kind that the update already answers to somewhat."""
-        leads = [
-            (float(score), candidate)
-            for score, candidate in zip(self.board.scores[:, update], self.board.candidates, strict=True)
-            if candidate.family == family and candidate.label == label and score > 0 and not FAMILIES[family].locate
-        ]
-        return max(leads, key=lambda lead: lead[0])[1] if leads else None
-
-    def _target(self, whitened: Tensor, trust_energy: bool) -> int:
-        """The label that a suspect most likely aims at."""
-        scores = self._lens.label_energies(whitened[None])[0] / self._usual_energies
-        order = scores.argsort(descending=True).tolist()
-        if trust_energy and scores[order[0]] > _CLEAR_LEAD * scores[order[1]]:
-            return order[0]
-        labels = list(dict.fromkeys(order[:6] + order[-4:]))
-        return labels[int(self._lens.consistency(whitened, labels).argmax())]
+        found = lens.changes((model.weights() for model in self.models.values()), rows, gains).T.double().cpu().numpy()
+        lengths = np.array([model.length for model in self.models.values()])
+        for candidate, source, gained in zip(candidates, sources, found, strict=True):
+            responses = gained / np.maximum(1, lengths / (np.median(lengths) + TINY))  # a long update changes all more
+            spreads = self.board.records.measured.get(f"gain spreads {candidate.wide:d}", [0.0])
+            fit = responses[among == source][0]
+            likeness = self._cosines(self._source(candidate))
+            # One cohort is too small a sample to overrule its own majority.
+            chance, honest = max(LEAST_SPREAD, statistics.median(spreads)), 1 / 2
+            self.board.add(Test(candidate, "gain", among, responses, likeness[among], chance, honest, gained), fit)

@@ -1,14 +1,19 @@
 """Methods of an attacker who has read how the default defence works, but lacks the server's secrets."""
 
+from dataclasses import dataclass
+
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from fedsieve.core.geometry import unit
 from fedsieve.core.server import Server
-from fedsieve.core.stage import Context
 from fedsieve.simulation.attacks.methods.base import Method
 from fedsieve.simulation.attacks.success import all_to_target
+from fedsieve.simulation.training import Job
 from fedsieve.stages.bank.lens import Lens
-from fedsieve.stages.bank.sketch import Sketcher, unit
+from fedsieve.stages.bank.search import search
+from fedsieve.stages.bank.sketch import Sketcher
 
 _CONCEALMENT = 10.0  # as stiff as the attacker's learning rate allows
 
@@ -19,18 +24,64 @@ class Hide(Method):
     def upload(self) -> dict[str, Tensor]:
         trainer = self.trainer
         own = self.job.images.draw(120, self.generator).floats()
-        server = Server(trainer.model, trainer.data.normalise(own), None, None, self.job.seed, 1.0)
-        sent = server.layout.flatten(self.sent)
-        self.lens = Lens(Context(server, 0, 0, sent, sent, {}), Sketcher(server), None)
-        clean, triggered = (trainer.data.normalise(images) for images in (own[:32], self.trigger.apply(own[:32])))
-        signature = self.lens.contrast(triggered, clean, self.trigger.target)
-        self.telltale = unit(self.lens.whiten.direction(self.lens.whiten(signature[None])[0]))
+        self.clean, self.poison = (trainer.data.normalise(images) for images in (own, self.trigger.apply(own)))
+        self.server = Server(trainer.model, self.clean, None, None, self.job.seed, 1.0)
+        self.start = self.server.layout.flatten(self.sent)
+        self.lens = Lens(self.server, self.start, Sketcher(self.server), self.generator)
+        step = self.lens.step(self.trigger.target, self.poison[:32], self.clean[:32])
+        self.telltales = self.directions(step)
         return super().upload()
+
+    def directions(self, step: Tensor) -> Tensor:
+        """Those among the weights in which the defence would see this step, as a narrow trigger's or a wide one's."""
+        lens, seen = self.lens, []
+        for wide in (False, True):
+            (signature,), (factors,) = lens.weighed(step[None], wide)
+            seen.append(lens.direction(lens.beyond_clean(self.trigger.target, wide)(signature), factors))
+        return unit(torch.stack(seen))
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         names = [layer.slot.names[0] for layer in self.lens.sketcher.layers]
         delta = self.lens.sketcher.of_tensors([self.trainer.model.get_parameter(n) - self.sent[n] for n in names])
-        return super().loss(images, labels) + _CONCEALMENT * (delta @ self.telltale).square()
+        return super().loss(images, labels) + _CONCEALMENT * (self.telltales @ delta).square().mean()
+
+
+@dataclass
+class Evade(Hide):
+    """Runs the whole search on drafts of its update, and hides from all that it finds.
+
+    What training leaves in those directions is then cut out, and the backdoor is mixed with an honest update
+    until the trigger gains no more than `gain` logits, which is all that the real model can betray.
+    """
+
+    drafts: PositiveInt = 3
+    gain: PositiveFloat = 1.0
+
+    def upload(self) -> dict[str, Tensor]:
+        draft = super().upload()
+        lens, label, layout = self.lens, self.trigger.target, self.server.layout
+        for _ in range(self.drafts):
+            sketch = lens.sketcher.of_delta(layout.flatten(draft) - self.start)[None]
+            for wide in (False, True):
+                found = search(lens, label, lens.space.start(wide), unit(lens.whitening_for(sketch)(sketch)[0]))
+                step = lens.step(label, lens.space.apply(found, lens.judging), lens.judging)
+                self.telltales = torch.cat([self.telltales, self.directions(step)])
+            draft = self.train(self.sent)
+        job = Job(self.job.images, self.plot.scenario.training, self.job.seed)
+        honest, poisoned = layout.flatten(self.trainer.fit(self.sent, job)), layout.flatten(draft)
+        basis = torch.linalg.qr(self.telltales.T).Q
+        extra = lens.sketcher.of_tensors([(poisoned - honest)[layer.slot.span] for layer in lens.sketcher.layers])
+        poisoned = lens.sketcher.added(poisoned, -basis @ (extra @ basis))
+        share = 1.0
+        while share > 0.01 and self.gained(honest.lerp(poisoned, share)) - self.gained(honest) > self.gain:
+            share *= 0.8
+        return layout.unflatten(honest.lerp(poisoned, share), draft)
+
+    @torch.no_grad()
+    def gained(self, weights: Tensor) -> float:
+        self.lens.aim_at_model(weights)
+        gains = self.lens.response(self.poison[:32]) - self.lens.response(self.clean[:32])
+        return float(gains[:, self.trigger.target].mean())
 
 
 class Flood(Method):
