@@ -91,6 +91,8 @@ def test_attackers_who_answer_far_below_zero_frame_nobody():
 def test_a_search_fitting_its_own_update_as_usual_convicts_nobody():
     own, other = null.excess(np.array([9.0, 9.0]), np.array([1.0, 0.0]), np.array([True, False]), [9.0] * 30, 6)
     assert abs(own) < 1 and other == 9
+    own, other = null.excess(np.array([9.0, 9.0]), np.array([1.0, 0.0]), np.array([True, False]), [9.0] * 30, 9)
+    assert own <= 0 < null.threshold(0.002) < other
 
 
 def test_only_other_clients_corroborate():
